@@ -1,0 +1,1 @@
+"""What the parts agree on: the seams' types, errors, randomness and the few collectives."""

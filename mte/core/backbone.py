@@ -1,0 +1,90 @@
+"""The backbone seam: images in, tokens out."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor, nn
+
+Pool = Literal["cls", "mean"]
+Size = tuple[int, int]  # (height, width) in pixels, or (rows, columns) of a grid
+
+
+@dataclass(frozen=True)
+class ExtraTokens:
+    """Tokens that pass through the blocks without a position, and attend to every token."""
+
+    values: Tensor  # (count, dim)
+    read_only: bool = True  # no other token attends to them, so removing them changes nothing
+
+
+@dataclass(frozen=True)
+class PatchMask:
+    """Patches to replace with `token` before positions are added."""
+
+    where: Tensor  # (batch, patches) bool over the output grid, in raster order
+    token: Tensor  # (mask_dim,)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A backbone's outputs, after its final norm."""
+
+    global_token: Tensor  # (batch, dim)
+    patches: Tensor | None  # (batch, rows * columns, dim); may be None when not asked for
+    grid: Size
+    extra: Tensor | None = None  # (batch, count, dim)
+
+
+class Backbone(nn.Module, ABC):
+    """Turns images into tokens. Only `encode`, `grid` and `dim` are required.
+
+    A submodule may define timm's `no_weight_decay()` to name its embedding tables.
+    """
+
+    dim: int
+    pool: Pool = "mean"
+    takes_extra_tokens: bool = False
+    mask_dim: int | None = None  # the mask token's width; None if patches cannot be masked
+
+    @abstractmethod
+    def encode(
+        self,
+        images: Tensor,  # (batch, channels, height, width)
+        *,
+        extra: ExtraTokens | None = None,
+        mask: PatchMask | None = None,
+        need_patches: bool = True,
+    ) -> Tokens: ...
+
+    @abstractmethod
+    def grid(self, image_size: Size) -> Size:
+        """The output grid. Raises `UserError`, with sizes that work, if this one does not."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Global features, (batch, dim)."""
+        return self.encode(images, need_patches=False).global_token
+
+    def encode_last(self, images: Tensor, count: int) -> list[Tokens]:
+        """The normalised tokens of up to `count` last blocks of width `dim`, the last one last."""
+        return [self.encode(images)]
+
+    def repeated_blocks(self) -> list[nn.Module]:
+        """The blocks in order: the units of compilation and of parameter sharding.
+
+        Each is entered through `__call__` and returns a tensor.
+        """
+        return []
+
+    def layer_of(self, parameter_name: str) -> int:
+        """0 for the patch embedding and input tokens, 1…L for the blocks, L + 1 after them."""
+        return len(self.repeated_blocks()) + 1
+
+    def patch_embedding(self) -> nn.Module | None:
+        """The layers that read pixels, which some recipes freeze."""
+        return None
+
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        """Recompute each block in the backward pass, to save memory."""
+        if enable:
+            raise NotImplementedError

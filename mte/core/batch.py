@@ -1,0 +1,34 @@
+"""What the data hands to the loop, and how a global batch is divided."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class BatchSplit:
+    """A global batch as `accumulation` passes of `per_device` images on each of `processes`."""
+
+    per_device: int
+    processes: int = 1
+    accumulation: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.per_device * self.processes * self.accumulation
+
+    def places(self, process: int, accumulation_index: int) -> range:
+        """Places in the global batch. Gathering pass after pass restores the global order."""
+        start = (accumulation_index * self.processes + process) * self.per_device
+        return range(start, start + self.per_device)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One pass's normalised float32 views, on the training device."""
+
+    global_views: Tensor  # (views, batch, channels, height, width)
+    local_views: Tensor | None  # the same, at the smaller size
+    labels: Tensor | None  # (batch,) class indices, or (batch, classes) weights after mixing
+    step: int  # optimiser steps before this one
+    places: range  # of these images in the global batch

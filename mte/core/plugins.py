@@ -1,0 +1,38 @@
+"""Finds a component by its built-in name, or as `module:Class` in the user's own code."""
+
+import importlib
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from mte.core.errors import UserError, suggest
+
+
+def find_component(name: str, built_in: Mapping[str, type], base: type, key: str) -> Any:
+    """The subclass of `base` that the recipe key `key` names."""
+    if name in built_in:
+        return built_in[name]
+    module_name, _, class_name = name.partition(":")
+    if not class_name or not all(part.isidentifier() for part in module_name.split(".")):
+        raise UserError(
+            f"{key}: there is no '{name}'. {suggest(name, built_in)} "
+            "Name a class of your own as module:Class."
+        )
+    # `python -m mte` searches the working folder, and the `mte` script should agree with it.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"{key}: cannot import '{module_name}' ({error}). "
+            "Put it in the working folder or on PYTHONPATH."
+        ) from None
+    component = getattr(module, class_name, None)
+    if not (isinstance(component, type) and issubclass(component, base)):
+        raise UserError(
+            f"{key}: '{module_name}' has no class '{class_name}' that subclasses "
+            f"mte.{base.__name__}. Check the name and the base class."
+        )
+    return component
