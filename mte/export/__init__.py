@@ -1,0 +1,1 @@
+"""Writes a backbone for code that does not have this package."""
