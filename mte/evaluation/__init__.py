@@ -1,0 +1,1 @@
+"""Judges a backbone: features, k-NN, linear and segmentation probes, and their scores."""

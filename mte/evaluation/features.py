@@ -1,0 +1,133 @@
+"""Runs a model over every image of a source, once each, on any number of processes."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import psutil
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from mte.core.collectives import gather_objects
+from mte.core.errors import UserError
+from mte.core.preprocessing import Preprocessing
+from mte.data.evaluation import EvalBatch, eval_batches
+from mte.data.sources import Source
+from mte.evaluation.sharing import join_shares, own_share
+
+Model = Callable[[Tensor], Tensor]  # (batch, channels, height, width) -> (batch, dim)
+
+
+@dataclass(frozen=True)
+class Features:
+    values: Tensor  # (images, dim), float32, on the CPU
+    indices: NDArray[np.int64]  # each row's place in the source, ascending
+    excluded: list[tuple[int, str]]  # the place of each unreadable image, and the reason
+
+
+def extract_features(
+    model: Model,
+    source: Source,
+    preprocessing: Preprocessing,
+    *,
+    device: torch.device,
+    batch_size: int | None = None,
+    workers: int | None = None,
+) -> Features:
+    """All processes call this, and all get the whole result. `model` is already on `device`."""
+    batches = own_batches(
+        source, preprocessing, device=device, batch_size=batch_size, workers=workers
+    )
+    return features_of(model, batches, source, device)
+
+
+def own_batches(
+    source: Source,
+    preprocessing: Preprocessing,
+    *,
+    device: torch.device,
+    batch_size: int | None = None,
+    workers: int | None = None,
+) -> Iterator[EvalBatch]:
+    """This process's share of the source."""
+    size = batch_size or default_batch_size(preprocessing, device)
+    indices = np.arange(len(source))[own_share(len(source), size)]
+    if len(indices):
+        yield from eval_batches(
+            source, preprocessing, batch_size=size, device=device, indices=indices, workers=workers
+        )
+
+
+def default_batch_size(preprocessing: Preprocessing, device: torch.device) -> int:
+    """A CPU is quickest while the activations fit its cache; an accelerator wants more work."""
+    height, width = preprocessing.image_size
+    pixels, most = (2**19, 128) if device.type == "cpu" else (2**23, 1024)
+    return max(1, min(most, pixels // (height * width)))
+
+
+def features_of(
+    model: Model, batches: Iterable[EvalBatch], source: Source, device: torch.device
+) -> Features:
+    """Run `model` over this process's `batches` of `source`, and join all processes' results."""
+    values = torch.empty(0, 0)
+    places: list[int] = []
+    excluded: list[tuple[int, str]] = []
+    not_finite: list[int] = []
+    with frozen(model, device):
+        for batch in batches:
+            excluded += batch.unreadable
+            if not len(batch.indices):
+                continue
+            output = model(batch.images).float().cpu()
+            if not places:
+                values = _reserve(len(source), output.shape[1])
+            values[len(places) : len(places) + len(output)] = output
+            places += batch.indices.tolist()
+            not_finite += batch.indices[~output.isfinite().all(1).numpy()].tolist()
+    excluded, not_finite = _joined(excluded), _joined(not_finite)
+    if not_finite:
+        raise UserError(
+            f"The model's features are not finite for {len(not_finite):,} images, such as "
+            f"{source.name(not_finite[0])}. Its weights are damaged: use an earlier checkpoint."
+        )
+    if len(excluded) == len(source):
+        place, reason = excluded[0]
+        raise UserError(
+            f"None of the {len(source):,} images could be read, such as {source.name(place)}: "
+            f"{reason}\nCheck them with `mte inspect`."
+        )
+    indices = np.array(_joined(places), dtype=np.int64)
+    return Features(join_shares(values[: len(places)], device), indices, excluded)
+
+
+@contextmanager
+def frozen(model: Model, device: torch.device) -> Iterator[None]:
+    """Evaluation mode in float32 without gradients; each submodule's own mode is restored."""
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    modes = [module.training for module in modules]
+    if modules:
+        modules[0].eval()
+    try:
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for module, mode in zip(modules, modes, strict=True):
+            module.training = mode
+
+
+def _reserve(count: int, dim: int) -> Tensor:
+    """Room for every image. The rows that other processes compute are never touched."""
+    needed, memory = count * dim * 4, psutil.virtual_memory().total
+    if needed > memory:
+        raise UserError(
+            f"{count:,} images with {dim:,} features each need {needed / 1e9:,.0f} GB, and this "
+            f"machine has {memory / 1e9:,.0f} GB. Use fewer images, or for `pixels` a smaller "
+            "--image-size."
+        )
+    return torch.empty(count, dim)
+
+
+def _joined(items: list) -> list:
+    return [item for share in gather_objects(items) for item in share]

@@ -1,0 +1,92 @@
+"""Weighted k-NN on cosine similarity: every k from one exact search, in bounded memory."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mte.evaluation.scores import RANKS, rank_classes
+from mte.evaluation.sharing import join_shares, own_share
+
+HEADLINE_K = 20
+TEMPERATURE = 0.07
+
+QUERY_BLOCK = 512
+BANK_BLOCK = 2**17  # a block of similarities is then 256 MB
+_BANK_BLOCK_ELEMENTS = 2**26  # and so, at most, is a block of the bank
+_GROUP = 32
+
+
+def nearest_neighbours(
+    bank: Tensor, queries: Tensor, k: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """The cosines and bank rows of each query's min(k, bank) nearest, the nearest first.
+
+    Only a block of the bank is ever normalised or on the device.
+    """
+    k = min(k, len(bank))
+    rows = max(1, min(len(bank), BANK_BLOCK, _BANK_BLOCK_ELEMENTS // bank.shape[1]))
+    cosines = torch.full((len(queries), k), -torch.inf, device=device)
+    nearest = torch.zeros((len(queries), k), dtype=torch.int64, device=device)
+    # Reused, because fresh memory of this size costs a tenth of the product that fills it.
+    keys_room = torch.empty(rows, bank.shape[1], device=device)
+    scores_room = torch.empty(min(len(queries), QUERY_BLOCK) * rows, device=device)
+    for offset in range(0, len(bank), rows):
+        stored = bank[offset : offset + rows]
+        keys = keys_room[: len(stored)].copy_(stored)
+        F.normalize(keys, dim=1, out=keys)
+        for start in range(0, len(queries), QUERY_BLOCK):
+            block = slice(start, start + QUERY_BLOCK)
+            asked = F.normalize(queries[block].to(device, torch.float32), dim=1)
+            scores = scores_room[: len(asked) * len(keys)].view(len(asked), len(keys))
+            values, columns = _candidates(torch.mm(asked, keys.T, out=scores), k)
+            cosines[block], best = torch.cat([cosines[block], values], 1).topk(k)
+            nearest[block] = torch.cat([nearest[block], columns + offset], 1).gather(1, best)
+    return cosines.cpu(), nearest.cpu()
+
+
+def _candidates(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Values and columns that include each row's k largest.
+
+    Those lie in the k groups with the largest maxima, and a maximum is far cheaper than a top-k.
+    """
+    count, width = scores.shape
+    groups = width // _GROUP
+    if groups < 2 * k:
+        return scores.topk(min(k, width), sorted=False)
+    maxima = scores[:, : groups * _GROUP].unflatten(1, (_GROUP, groups)).amax(1)
+    best = maxima.topk(k, sorted=False).indices
+    members = torch.arange(_GROUP, device=scores.device)[:, None] * groups + best[:, None]
+    ungrouped = torch.arange(groups * _GROUP, width, device=scores.device).expand(count, -1)
+    columns = torch.cat([members.flatten(1), ungrouped], 1)
+    return scores.gather(1, columns), columns
+
+
+def knn_rankings(
+    bank: Tensor,  # (images, dim)
+    labels: Tensor,  # (images,)
+    queries: Tensor,  # (queries, dim)
+    *,
+    device: torch.device,
+    ks: Sequence[int] = (HEADLINE_K,),
+    temperature: float = TEMPERATURE,
+) -> dict[int, Tensor]:
+    """For each k, the classes with most votes as `rank_classes` gives them.
+
+    All processes call this with the same arguments, and share the queries.
+    """
+    own = queries[own_share(len(queries), QUERY_BLOCK)]
+    cosines, nearest = nearest_neighbours(bank, own, max(ks), device)
+    # Relative to the nearest, so that a low temperature cannot overflow.
+    weights = ((cosines - cosines[:, :1]) / temperature).exp()
+    class_count = int(labels.max()) + 1
+    ranked = torch.empty(len(own), len(ks), RANKS, dtype=torch.int64)
+    for start in range(0, len(own), QUERY_BLOCK):
+        block = slice(start, start + QUERY_BLOCK)
+        voters = labels[nearest[block]]
+        for position, k in enumerate(ks):
+            votes = torch.zeros(len(voters), class_count)
+            votes.scatter_add_(1, voters[:, :k], weights[block, :k])
+            ranked[block, position] = rank_classes(votes.log())
+    return dict(zip(ks, join_shares(ranked, device).unbind(1), strict=True))

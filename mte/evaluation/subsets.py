@@ -1,0 +1,39 @@
+"""Seeded, class-balanced parts of a labelled set."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mte.core.randomness import derive_seed
+
+Indices = NDArray[np.int64]
+
+
+def stratified(labels: NDArray, count: int, seed: int) -> Indices:
+    """`count` ascending places, with classes in proportion and, if `count` allows, none empty.
+
+    With one seed, a smaller choice lies within a larger one.
+    """
+    return np.sort(_order(labels, seed, "subset")[:count])
+
+
+def label_fraction(labels: NDArray, fraction: float, seed: int) -> Indices:
+    """That share of the images, or one of each class if that is more."""
+    return stratified(labels, max(round(fraction * len(labels)), len(np.unique(labels))), seed)
+
+
+def hold_out(labels: NDArray, share: float, seed: int) -> tuple[Indices, Indices]:
+    """The kept and the held-out places. A class's only image is kept, so none may be held out."""
+    order = _order(labels, seed, "hold-out")
+    kept = max(len(labels) - max(1, round(share * len(labels))), len(np.unique(labels)))
+    return np.sort(order[:kept]), np.sort(order[kept:])
+
+
+def _order(labels: NDArray, seed: int, purpose: str) -> Indices:
+    """A shuffle that starts with one image of each class, and of which any start is stratified."""
+    shuffled = np.random.default_rng(derive_seed(seed, purpose)).permutation(len(labels))
+    _, classes, sizes = np.unique(labels[shuffled], return_inverse=True, return_counts=True)
+    by_class = np.argsort(classes, kind="stable")
+    rank = np.empty(len(labels))
+    rank[by_class] = np.arange(len(labels)) - np.repeat(sizes.cumsum() - sizes, sizes)
+    share_taken = np.where(rank == 0, 0, (rank + 0.5) / sizes[classes])
+    return shuffled[np.argsort(share_taken, kind="stable")]
