@@ -1,0 +1,1 @@
+"""The training loop and all around it: schedules, optimisers, processes and checkpoints."""
