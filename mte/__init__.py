@@ -19,6 +19,7 @@ _MODULES = {
     "Backbone": "core.backbone",
     "Tokens": "core.backbone",
     "Objective": "core.objective",
+    "MlpHead": "objectives.stacked",
     "PositionScheme": "core.position",
     "PositionPlan": "core.position",
 }

@@ -1,0 +1,41 @@
+"""TEN: the auxiliary CLS tokens read the final patches once more."""
+
+import torch
+from timm.layers import Mlp
+from torch import Tensor, nn
+
+
+class TokenEnhancer(nn.Module):
+    """A′ = A + MHA(LN(A), LN(Z), LN(Z)), then A′ + MLP(LN(A′))."""
+
+    def __init__(self, dim: int, mlp_ratio: float) -> None:
+        super().__init__()
+        self.heads = next((dim // width for width in (64, 32) if dim % width == 0), 1)
+        self.token_norm = nn.LayerNorm(dim, eps=1e-6)
+        self.patch_norm = nn.LayerNorm(dim, eps=1e-6)
+        self.query = nn.Linear(dim, dim)
+        self.key = nn.Linear(dim, dim, bias=False)  # softmax would cancel a bias
+        self.value = nn.Linear(dim, dim)
+        self.proj = nn.Linear(dim, dim)
+        self.mlp_norm = nn.LayerNorm(dim, eps=1e-6)
+        self.mlp = Mlp(dim, max(1, round(dim * mlp_ratio)))
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                nn.init.trunc_normal_(module.weight, std=0.02)
+                if module.bias is not None:
+                    nn.init.zeros_(module.bias)
+
+    def forward(self, tokens: Tensor, patches: Tensor) -> Tensor:
+        """(batch, count, dim) and (batch, patches, dim) → (batch, count, dim)."""
+        tokens = tokens + self._attend(self.token_norm(tokens), self.patch_norm(patches))
+        return tokens + self.mlp(self.mlp_norm(tokens))
+
+    def _attend(self, tokens: Tensor, patches: Tensor) -> Tensor:
+        # Queries are few and patches many, so the key and value projections move to the queries'
+        # side: q·(Wz) = (Wᵀq)·z and Σ a(Wz) = W(Σ az).
+        key, value = (p.weight.unflatten(0, (self.heads, -1)) for p in (self.key, self.value))
+        queries = self.query(tokens).unflatten(-1, (self.heads, -1)) * key.shape[1] ** -0.5
+        probes = torch.einsum("bmhw,hwd->bmhd", queries, key).flatten(1, 2)
+        mixed = (probes @ patches.mT).softmax(-1) @ patches  # (batch, count * heads, dim)
+        values = torch.einsum("bmhd,hwd->bmhw", mixed.unflatten(1, (-1, self.heads)), value)
+        return self.proj(values.flatten(2) + self.value.bias)

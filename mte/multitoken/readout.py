@@ -1,0 +1,97 @@
+"""Adds the fused output of the auxiliary tokens, and makes it the target of the global token."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from mte.core.backbone import Backbone, ExtraTokens, Size, Tokens
+from mte.core.errors import UserError
+from mte.core.randomness import seeded
+from mte.core.readout import GLOBAL, Readout
+from mte.multitoken.config import MultiTokenConfig
+from mte.multitoken.enhancer import TokenEnhancer
+from mte.multitoken.pooling import AdaptivePooling, FixedPooling, default_kernel_size
+
+FUSED = "fused"
+
+
+class MultiToken(Readout):
+    def __init__(self, config: MultiTokenConfig, backbone: Backbone, grid: Size, seed: int) -> None:
+        super().__init__()
+        self.config = config
+        self.cls_count = config.cls_tokens if backbone.takes_extra_tokens else 0
+        self.count = self.cls_count + config.pooled_tokens
+        if not self.count:
+            raise UserError(
+                "This backbone takes no auxiliary CLS tokens, and mte.pooled_tokens is 0. "
+                "Raise mte.pooled_tokens, use a ViT, or set mte.enabled=false."
+            )
+        self.cls_tokens: nn.Parameter | None = None
+        self.enhancer: nn.Module | None = None
+        self.pooling: nn.Module | None = None
+        # A seed for each part, so that removing one leaves the others' start unchanged.
+        if self.cls_count:
+            with seeded(seed, "auxiliary tokens"):
+                self.cls_tokens = self._new_cls_tokens(backbone.dim)
+        if self.cls_count and config.ten:
+            with seeded(seed, "enhancer"):
+                self.enhancer = TokenEnhancer(backbone.dim, config.ten_mlp_ratio)
+        if config.pooled_tokens:
+            with seeded(seed, "pooling"):
+                self.pooling = self._new_pooling(backbone.dim, grid)
+        self.norm = nn.LayerNorm(backbone.dim, eps=1e-6)  # pooled tokens start tiny
+        self.needs_patches = self.enhancer is not None or self.pooling is not None
+
+    @property
+    def target_of(self) -> dict[str, str]:
+        return {FUSED: FUSED, GLOBAL: FUSED if self.config.distillation else GLOBAL}
+
+    def no_weight_decay(self) -> set[str]:
+        return {"cls_tokens"}
+
+    def extra_tokens(self) -> ExtraTokens | None:
+        if self.cls_tokens is None:
+            return None
+        return ExtraTokens(self.cls_tokens, read_only=self.config.mask)
+
+    def head(self, output: str, new_head: Callable[[int], nn.Module]) -> nn.Module:
+        if output == GLOBAL:
+            return new_head(1)
+        return SharedHead(new_head(1)) if self.config.shared_heads else new_head(self.count)
+
+    def forward(self, tokens: Tokens) -> dict[str, Tensor]:
+        auxiliary = []  # each (count, batch, dim)
+        if (extra := tokens.extra) is not None:
+            if self.enhancer is not None:
+                extra = self.enhancer(extra, tokens.patches)
+            auxiliary.append(extra.transpose(0, 1))
+        if self.pooling is not None:
+            auxiliary.append(self.pooling(tokens.patches, tokens.grid))
+        return {FUSED: self.norm(torch.cat(auxiliary))} | super().forward(tokens)
+
+    def _new_cls_tokens(self, dim: int) -> nn.Parameter:
+        tokens = nn.init.trunc_normal_(torch.empty(self.cls_count, dim), std=0.02)
+        if self.config.identical_start:
+            tokens[1:] = tokens[0]
+        return nn.Parameter(tokens)
+
+    def _new_pooling(self, dim: int, grid: Size) -> nn.Module:
+        c = self.config
+        if c.pooling != "adaptive":
+            return FixedPooling(c.pooled_tokens, c.pooling)
+        kernel_size = c.kernel_size or default_kernel_size(grid)
+        return AdaptivePooling(c.pooled_tokens, dim, kernel_size, c.identical_start)
+
+
+class SharedHead(nn.Module):
+    """One head for all auxiliary tokens. It sees each token as further views."""
+
+    def __init__(self, head: nn.Module) -> None:
+        super().__init__()
+        self.head = head
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """(count, views, batch, dim) → (views, batch, out)."""
+        outputs = self.head(tokens.flatten(0, 1).unsqueeze(0))
+        return outputs.unflatten(0, tokens.shape[:2]).mean(0)

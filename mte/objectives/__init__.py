@@ -1,0 +1,33 @@
+"""The objectives, one to a file."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mte.core.config import Config, parse_config
+from mte.core.errors import UserError
+from mte.core.objective import Objective
+from mte.core.plugins import find_component
+from mte.objectives.byol import Byol
+from mte.objectives.dino import Dino
+from mte.objectives.ibot import Ibot
+from mte.objectives.moby import Moby
+from mte.objectives.mocov3 import MocoV3
+from mte.objectives.supervised import Supervised
+
+OBJECTIVES: dict[str, type[Objective]] = {
+    "dino": Dino,
+    "ibot": Ibot,
+    "mocov3": MocoV3,
+    "byol": Byol,
+    "moby": Moby,
+    "supervised": Supervised,
+}
+
+
+def find_objective(section: Mapping[str, Any]) -> tuple[type[Objective], Config]:
+    """The class that a recipe's `objective` section names, and its validated options."""
+    options = dict(section)
+    if (name := options.pop("name", None)) is None:
+        raise UserError(f"Set objective.name to one of: {', '.join(OBJECTIVES)}.")
+    objective_type = find_component(str(name), OBJECTIVES, Objective, "objective.name")
+    return objective_type, parse_config(objective_type.config_type, options, "objective")

@@ -1,0 +1,62 @@
+"""iBOT (Zhou et al., 2022): DINO, plus the same loss on patches hidden from the student."""
+
+from typing import Annotated
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+from torch import Tensor
+
+from mte.core.backbone import Size
+from mte.core.batch import Batch
+from mte.core.config import CommaSeparated, Share
+from mte.core.objective import MaskedPatches, Setting
+from mte.core.randomness import uniforms
+from mte.objectives.block_masks import DRAWS_PER_MASK, block_masks
+from mte.objectives.centre import Centre
+from mte.objectives.dino import Dino, DinoConfig
+from mte.objectives.prototypes import PrototypeHead
+
+
+class IbotConfig(DinoConfig):
+    prototypes: int = Field(8192, ge=2)
+    learn_gain: bool = True
+    mask_probability: Share = 0.5
+    mask_ratio: Annotated[tuple[Share, Share], CommaSeparated] = (0.1, 0.5)
+
+
+class Ibot(Dino):
+    config_type = IbotConfig
+    config: IbotConfig
+    masks_patches = True
+
+    def __init__(self, config: IbotConfig, setting: Setting) -> None:
+        super().__init__(config, setting)
+        self.patch_centre = Centre(config.prototypes, config.centre_momentum)
+
+    def choose_mask(self, batch: Batch, grid: Size) -> NDArray[np.bool_]:
+        views, width = len(batch.global_views), 2 + DRAWS_PER_MASK
+        draws = uniforms(self.setting.seed, "masks", batch.step, batch.places, views * width)
+        draws = draws.reshape(-1, width)  # (batch * views, width)
+        low, high = self.config.mask_ratio
+        counts = ((low + draws[:, 0] * (high - low)) * grid[0] * grid[1]).round().astype(np.int64)
+        counts[draws[:, 1] >= self.config.mask_probability] = 0
+        masks = block_masks(grid, counts, draws[:, 2:])
+        return masks.reshape(len(batch.places), views, -1).swapaxes(0, 1)
+
+    def patch_target(
+        self, head: PrototypeHead, patches: Tensor, masked: MaskedPatches, progress: float
+    ) -> Tensor:
+        bottleneck = head.bottleneck(patches.unsqueeze(0)).squeeze(0)
+        # The centre covers all patches. Prototypes are linear, so their mean's logits suffice.
+        self.patch_centre.observe(head.prototypes(bottleneck.mean((0, 1)).unsqueeze(0)))
+        logits = head.prototypes(masked.select(bottleneck).unsqueeze(0))
+        return self.patch_centre.probabilities(logits, self.config.teacher_temperature_at(progress))
+
+    def patch_loss(self, output: Tensor, masked: MaskedPatches, target: Tensor) -> Tensor:
+        log_p = (output / self.config.student_temperature).log_softmax(-1)
+        return -((log_p * target).sum(-1) * masked.weight).sum()
+
+    def commit(self, keep: Tensor) -> None:
+        super().commit(keep)
+        self.patch_centre.commit(keep)

@@ -1,0 +1,48 @@
+"""MoBY (Xie et al., 2021): BYOL's heads, contrasted against a queue of earlier keys per view."""
+
+import torch
+import torch.nn.functional as F
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+
+from mte.core.batch import Batch
+from mte.core.collectives import gather
+from mte.core.objective import Setting
+from mte.objectives.byol import Byol, ByolConfig
+from mte.objectives.pairs import both_directions, other_views
+
+
+class MobyConfig(ByolConfig):
+    temperature: PositiveFloat = 0.2
+    queue_length: PositiveInt = 4096
+
+
+class Moby(Byol):
+    config_type = MobyConfig
+    config: MobyConfig
+    queues: Tensor  # (2, queue_length, out), oldest key first
+
+    def __init__(self, config: MobyConfig, setting: Setting) -> None:
+        super().__init__(config, setting)
+        keys = torch.randn(2, config.queue_length, config.output_dim)
+        self.register_buffer("queues", F.normalize(keys, dim=-1))
+        self._new_keys: list[Tensor] = []
+
+    def target(self, output: Tensor, batch: Batch, progress: float) -> Tensor:
+        keys = F.normalize(output, dim=-1)
+        self._new_keys.append(gather(keys, dim=1))
+        return keys
+
+    def image_loss(self, output: Tensor, target: Tensor) -> Tensor:
+        queries = F.normalize(output, dim=-1) / self.config.temperature
+        losses = []
+        for view, others in other_views(queries, len(target)):
+            positive = (others * target[view]).sum(-1, keepdim=True)
+            logits = torch.cat([positive, others @ self.queues[view].T], dim=-1)
+            losses.append(-logits.log_softmax(-1)[..., 0].mean())
+        return both_directions(losses)
+
+    def commit(self, keep: Tensor) -> None:
+        moved = torch.cat([self.queues, *self._new_keys], dim=1)[:, -self.config.queue_length :]
+        self._new_keys.clear()
+        self.queues.copy_(torch.where(keep, moved, self.queues))
