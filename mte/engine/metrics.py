@@ -1,0 +1,57 @@
+"""`metrics.jsonl` and its TensorBoard copy, which hold each step once however often a run stops."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mte.engine.files import write_text, writing
+
+
+def read_records(path: Path) -> list[dict[str, Any]]:
+    """The whole records. A kill can leave half a line at the end."""
+    records = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with suppress(ValueError):
+            record = json.loads(line)
+            if isinstance(record, dict) and isinstance(record.get("step"), int):
+                records.append(record)
+    return records
+
+
+class MetricsLog:
+    """Appends records, having dropped those from `first_step` on, which are about to be redone."""
+
+    def __init__(self, path: Path, tensorboard: Path, first_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter  # slow, and only training needs it
+
+        self._path, self._tensorboard = path, tensorboard
+        kept = (record for record in read_records(path) if record["step"] < first_step)
+        write_text(path, "".join(json.dumps(record) + "\n" for record in kept))
+        with writing(tensorboard):
+            self._board = SummaryWriter(str(tensorboard), purge_step=first_step)
+            self._file = path.open("a", encoding="utf-8")
+
+    def write(self, step: int, figures: Mapping[str, float]) -> None:
+        # JSON has no NaN.
+        finite = {name: value if math.isfinite(value) else None for name, value in figures.items()}
+        with writing(self._path):
+            print(json.dumps({"step": step, **finite}), file=self._file, flush=True)
+        with writing(self._tensorboard):
+            for name, value in figures.items():
+                self._board.add_scalar(name, value, step)
+
+    def flush(self) -> None:
+        """Call before a checkpoint, so that no step that it covers can go missing."""
+        with writing(self._path):
+            os.fsync(self._file.fileno())
+        with writing(self._tensorboard):
+            self._board.flush()
+
+    def close(self) -> None:
+        for stream in (self._file, self._board):
+            with suppress(OSError):  # already reported by the write or flush that failed
+                stream.close()
