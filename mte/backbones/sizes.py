@@ -1,0 +1,36 @@
+"""Refusing an image size, with sizes that work."""
+
+from mte.core.backbone import Size
+from mte.core.errors import UserError
+
+
+def patch_grid(image_size: Size, patch: Size) -> Size:
+    """The grid of whole patches that covers the image."""
+    (height, width), (patch_height, patch_width) = image_size, patch
+    if min(image_size) > 0 and height % patch_height == 0 and width % patch_width == 0:
+        return height // patch_height, width // patch_width
+    raise size_error(
+        image_size,
+        f"its sides must be multiples of {show_size(patch)}",
+        multiples_around(image_size, patch),
+    )
+
+
+def multiples_around(image_size: Size, step: Size) -> list[Size]:
+    """The nearest sizes below and above whose sides are multiples of `step`."""
+    (height, width), (down, across) = image_size, step
+    below = max(height // down, 1) * down, max(width // across, 1) * across
+    above = max(-(-height // down), 1) * down, max(-(-width // across), 1) * across
+    return [below, above]
+
+
+def size_error(image_size: Size, reason: str, working: list[Size]) -> UserError:
+    sizes = " or ".join(show_size(size) for size in sorted(set(working)))
+    return UserError(
+        f"The backbone cannot take images of size {show_size(image_size)}: {reason}. Use {sizes}."
+    )
+
+
+def show_size(size: Size) -> str:
+    """As it is typed in a recipe."""
+    return str(size[0]) if size[0] == size[1] else f"{size[0]},{size[1]}"

@@ -1,0 +1,1 @@
+"""Position schemes, one file each. They know backbones only through `core.position`."""
