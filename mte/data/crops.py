@@ -1,0 +1,96 @@
+"""Random resized crops: image by image for large ones, and as matrix products for tiny ones."""
+
+import warnings
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mte.core.backbone import Size
+from mte.data.pixels import Pixels, unit_floats
+
+Draws = NDArray[np.float64]  # uniform in [0, 1)
+Boxes = NDArray[np.int64]  # (..., 4): top, left, height, width
+
+_ATTEMPTS = 10
+DRAWS_PER_BOX = 2 * _ATTEMPTS + 2
+TINY_SIDE = 64  # up to here, a dense product costs less than one call to `interpolate`
+
+
+@dataclass(frozen=True)
+class Crops:
+    """`count` views of one size."""
+
+    count: int
+    size: Size
+    scale: tuple[float, float]
+    aspect: tuple[float, float]
+    interpolation: str
+
+    def of_image(self, pixels: Pixels, draws: Draws) -> Tensor:
+        """(count, channels, height, width) in the pixels' type, from draws (count, ...)."""
+        image = as_tensor(pixels)
+        views = image.new_empty(self.count, *self.size, pixels.shape[2]).permute(0, 3, 1, 2)
+        boxes = self.boxes(pixels.shape[0], pixels.shape[1], draws)
+        for index, (top, left, height, width) in enumerate(boxes.tolist()):
+            crop = image[..., top : top + height, left : left + width]
+            views[index] = resize(crop, self.size, self.interpolation)[0]
+        return views
+
+    def of_tiny_images(self, pixels: Pixels, draws: Draws) -> Tensor:
+        """(count, batch, channels, height, width) in 0–1, from draws (batch, count, ...)."""
+        batch, height, width, channels = pixels.shape
+        images = unit_floats(torch.from_numpy(pixels).permute(0, 3, 1, 2))
+        top, left, rows, columns = self.boxes(height, width, draws).T  # each (count, batch)
+        down = _resamplers(height, self.size[0], self.interpolation)[rows, top]
+        across = _resamplers(width, self.size[1], self.interpolation)[columns, left]
+        views = images.view(batch, channels * height, width) @ torch.from_numpy(across).mT
+        views = views.clamp_(0, 1).view(self.count, batch, channels, height, self.size[1])
+        return (torch.from_numpy(down).unsqueeze(2) @ views).clamp_(0, 1)
+
+    def boxes(self, height: int, width: int, draws: Draws) -> Boxes:
+        """The first of ten random boxes that fits, or else the largest central one."""
+        area = between(self.scale, draws[..., :_ATTEMPTS]) * (height * width)
+        aspect = np.exp(between(np.log(self.aspect), draws[..., _ATTEMPTS : 2 * _ATTEMPTS]))
+        rows, columns = np.sqrt(area / aspect).round(), np.sqrt(area * aspect).round()
+        fits = (rows > 0) & (rows <= height) & (columns > 0) & (columns <= width)
+        first, found = fits.argmax(-1)[..., None], fits.any(-1)
+        tallest = np.clip(round(width / self.aspect[0]), 1, height)
+        widest = np.clip(round(height * self.aspect[1]), 1, width)
+        rows = np.where(found, np.take_along_axis(rows, first, -1)[..., 0], tallest)
+        columns = np.where(found, np.take_along_axis(columns, first, -1)[..., 0], widest)
+        top = np.where(found, draws[..., -2] * (height - rows + 1), (height - rows) / 2)
+        left = np.where(found, draws[..., -1] * (width - columns + 1), (width - columns) / 2)
+        return np.stack([top, left, rows, columns], -1).astype(np.int64)
+
+
+def between(bounds: tuple[float, float] | Draws, draws: Draws) -> Draws:
+    return bounds[0] + (bounds[1] - bounds[0]) * draws
+
+
+def as_tensor(pixels: Pixels) -> Tensor:
+    """(1, channels, height, width) with channels last in memory, where resizing is fastest."""
+    with warnings.catch_warnings(action="ignore"):  # that Pillow's arrays are read-only
+        return torch.from_numpy(np.ascontiguousarray(pixels)[None]).permute(0, 3, 1, 2)
+
+
+def resize(images: Tensor, size: Size, interpolation: str) -> Tensor:
+    """As Pillow does it, on uint8 or on floats in 0–1."""
+    resized = F.interpolate(images, size, mode=interpolation, antialias=True)
+    return resized.clamp_(0, 1) if resized.is_floating_point() else resized
+
+
+@lru_cache(maxsize=4 * TINY_SIDE)
+def _resamplers(side: int, out: int, interpolation: str) -> NDArray[np.float32]:
+    """At [length, start], the (out, side) matrix that resizes that stretch of an axis."""
+    padded = np.zeros((side + 1, out, 2 * side), np.float32)
+    for length in range(1, side + 1):
+        identity = torch.eye(length)[None, None]
+        weights = F.interpolate(identity, (length, out), mode=interpolation, antialias=True)
+        padded[length, :, side : side + length] = weights[0, 0].T.numpy()
+    return sliding_window_view(padded, side, axis=2)[:, :, ::-1].transpose(0, 2, 1, 3)

@@ -1,0 +1,28 @@
+"""Finds the image and label columns of a list, a table or a dataset's items."""
+
+from collections.abc import Sequence
+
+from mte.core.errors import UserError, suggest
+
+IMAGE_NAMES = ("image", "img", "jpg", "jpeg", "png", "path", "file", "filename", "file_name")
+LABEL_NAMES = ("label", "labels", "class", "cls", "class_name", "category", "target")
+
+
+def named_column(columns: Sequence[str], name: str, key: str) -> str:
+    if column := usual_column(columns, [name]):
+        return name if name in columns else column
+    raise UserError(f"data.{key}: there is no column '{name}'. {suggest(name, columns)}")
+
+
+def usual_column(columns: Sequence[str], names: Sequence[str]) -> str | None:
+    """The column with the earliest of `names`, whatever its case and spacing."""
+    plain = {_plain(column): column for column in columns}
+    return next((plain[name] for name in map(_plain, names) if name in plain), None)
+
+
+def no_label_column(columns: Sequence[str]) -> str:
+    return f"none of its columns ({', '.join(columns)}) is clearly the label: set data.label_column"
+
+
+def _plain(name: str) -> str:
+    return "_".join(name.casefold().split())

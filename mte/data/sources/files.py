@@ -1,0 +1,83 @@
+"""Images that are files of their own."""
+
+import os
+from collections.abc import Iterable
+
+import numpy as np
+
+from mte.data.sources.base import Labelling, Source, spread
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".npy", ".webp", ".avif"),
+    *(".bmp", ".gif", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k"),
+)
+_SIZES_IN_FINGERPRINT = 4096
+_CONTENTS_IN_FINGERPRINT = 256
+_PROBE_BYTES = 4096
+
+
+class FileSource(Source):
+    """`paths` are relative to `root`, each ended by a zero byte.
+
+    They stay one bytes object, since forked workers would each copy a list of strings merely by
+    counting references to it.
+    """
+
+    def __init__(self, root: str, paths: bytes, labelling: Labelling | str) -> None:
+        self.root, self.paths, self.given_labelling = root, paths, labelling
+        self.location = os.path.abspath(root)
+        block = 1 << 22  # searched piecewise, which spares a mask as large as the paths
+        codes = np.frombuffer(paths, np.uint8)
+        ends = [np.flatnonzero(codes[i : i + block] == 0) + i for i in range(0, len(codes), block)]
+        self.ends = np.concatenate([[-1], *ends])
+
+    def __len__(self) -> int:
+        return len(self.ends) - 1
+
+    def name(self, index: int) -> str:
+        return os.path.join(self.root, self._relative(index))
+
+    def stored(self, index: int) -> str:
+        return os.path.join(self.location, self._relative(index))
+
+    def _relative(self, index: int) -> str:
+        return os.fsdecode(self.paths[self.ends[index] + 1 : self.ends[index + 1]])
+
+    def _labelling(self) -> Labelling | str:
+        return self.given_labelling
+
+    def _identity(self) -> Iterable[bytes]:
+        yield self.paths
+        yield from self._label_identity()
+        for index in spread(len(self), _SIZES_IN_FINGERPRINT):
+            yield probe_file(self.stored(index), contents=False)
+        for index in spread(len(self), _CONTENTS_IN_FINGERPRINT):
+            yield probe_file(self.stored(index))
+
+
+def pack_paths(paths: Iterable[str]) -> bytes:
+    return os.fsencode("\0".join(paths) + "\0")
+
+
+def probe_file(path: str, contents: bool = True) -> bytes:
+    """A file's size, and a little of its start, middle and end. Dates change on copying."""
+    try:
+        size = os.path.getsize(path)
+        parts = [str(size).encode()]
+        if contents:
+            with open(path, "rb", buffering=0) as file:
+                for offset in sorted({0, size // 2, max(0, size - _PROBE_BYTES)}):
+                    file.seek(offset)
+                    parts.append(file.read(_PROBE_BYTES))
+    except OSError:
+        return b"unreadable"
+    return b"/".join(parts)
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def is_hidden(name: str) -> bool:
+    """What editors, archivers and file servers leave among the images."""
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")

@@ -1,0 +1,86 @@
+"""A table read from start to end without a copy on disk, for data too large for one."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, count, islice
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mte.core.errors import UserError
+from mte.core.randomness import derive_seed
+from mte.data.config import DataConfig
+from mte.data.sources.base import Source, Stream
+from mte.data.sources.tables import cell_identity, cell_image, cell_name, image_column
+
+_HEAD_IMAGES = 256
+
+
+class StreamSource(Stream):
+    def __init__(
+        self, spec: str, rows: Any, config: DataConfig, length: int, identity: bytes
+    ) -> None:
+        self.spec, self.rows, self.length, self.identity = spec, rows, length, identity
+        self.column = image_column(spec, rows.features, config)
+        self.buffer_size = config.shuffle_buffer
+        cells = chain.from_iterable(map(self._cells, range(rows.num_shards)))
+        self.head = list(islice(cells, _HEAD_IMAGES))
+        if not self.head:
+            raise UserError(f"There are no images in {spec}. Check it, and data.image_column.")
+
+    def __len__(self) -> int:
+        return self.length
+
+    @property
+    def reachable(self) -> int:
+        return len(self.head)
+
+    def name(self, index: int) -> str:
+        return cell_name(self.spec, index, self.head[index][1])
+
+    def stored(self, index: int) -> Any:
+        return cell_image(self.spec, self.head[index][1])
+
+    def subset(self, indices: ArrayLike) -> Source:
+        raise UserError(f"{self.spec} is streamed, so it cannot be evaluated. Unset data.val.")
+
+    def endless(self, reader: int, readers: int, seed: int) -> Iterator[tuple[str, Any]]:
+        random = np.random.default_rng(derive_seed(seed, "buffer", reader))
+        buffer: list[tuple[str, Any]] = []
+        for lap in count():
+            for image in self._lap(reader, readers, derive_seed(seed, "shards", lap)):
+                buffer.append(image)
+                if len(buffer) >= self.buffer_size:
+                    yield buffer.pop(random.integers(len(buffer)))
+            # Emptied after each lap, so that a small share does not fill it with repeats.
+            while buffer:
+                yield buffer.pop(random.integers(len(buffer)))
+            if lap == 100 and not any(self._lap(reader, readers, seed)):
+                raise UserError(
+                    f"{self.spec} is too small for {readers} readers. Do not stream it."
+                )
+
+    def _lap(self, reader: int, readers: int, seed: int) -> Iterator[tuple[str, Any]]:
+        """This reader's share. With fewer shards than readers, several take turns in one shard."""
+        shards = np.random.default_rng(seed).permutation(self.rows.num_shards).tolist()
+        turn, turns = 0, 1
+        if readers > len(shards):
+            turn, turns = (
+                reader // len(shards),
+                len(range(reader % len(shards), readers, len(shards))),
+            )
+        for shard in shards[reader % len(shards) :: readers]:
+            for row, cell in islice(self._cells(shard), turn, None, turns):
+                yield cell_name(f"{self.spec}#shard{shard}", row, cell), cell_image(self.spec, cell)
+
+    def _cells(self, shard: int) -> Iterator[tuple[int, Any]]:
+        # As Arrow batches: `datasets` then neither decodes nor divides the shard among workers.
+        rows = self.rows.shard(self.rows.num_shards, shard).with_format("arrow")
+        batches = (batch.column(self.column).to_pylist() for batch in rows.iter(batch_size=32))
+        return enumerate(chain.from_iterable(batches))
+
+    def _labelling(self) -> str:
+        return "it is streamed, and streams are read without labels"
+
+    def _identity(self) -> Iterable[bytes]:
+        return self.identity, *(cell_identity(cell) for _, cell in self.head)

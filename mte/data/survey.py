@@ -1,0 +1,97 @@
+"""What a sample of the images is like: sizes, types, channels and values."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mte.core.preprocessing import Preprocessing
+from mte.data.pixels import Pixels, Unreadable, missing, scale_pixels, with_channels
+from mte.data.sources import Source
+
+SAMPLED_IMAGES = 256
+_PIXELS_PER_IMAGE = 4096
+_TAIL = 0.0002  # of the values at each end, so that a few hot pixels do not set the range
+
+
+@dataclass
+class Survey:
+    samples: list[Pixels] = field(default_factory=list)  # (pixels, 1, channels) of each image
+    names: list[str] = field(default_factory=list)
+    sizes: list[tuple[int, int]] = field(default_factory=list)
+    unreadable: list[tuple[str, str]] = field(default_factory=list)  # names and reasons
+
+    @staticmethod
+    def of(source: Source, channels: int | None = None) -> "Survey":
+        """Always of the same images, so that every process and every resumption agrees."""
+        survey, random = Survey(), np.random.default_rng(0)
+        count = min(SAMPLED_IMAGES, source.reachable)
+        for index in np.sort(random.choice(source.reachable, count, replace=False)).tolist():
+            try:
+                pixels = source.read(index, channels)
+            except Unreadable as error:
+                survey.unreadable.append((source.name(index), str(error)))
+                continue
+            height, width = pixels.shape[:2]
+            places = np.arange(min(height * width, _PIXELS_PER_IMAGE))
+            if height * width > _PIXELS_PER_IMAGE:
+                places = random.integers(height * width, size=_PIXELS_PER_IMAGE)
+            survey.samples.append(pixels[np.divmod(places, width)][:, None])
+            survey.names.append(source.name(index))
+            survey.sizes.append((height, width))
+        return survey
+
+    @property
+    def channel_counts(self) -> Counter[int]:
+        return Counter(sample.shape[2] for sample in self.samples)
+
+    @property
+    def types(self) -> Counter[str]:
+        return Counter(sample.dtype.name for sample in self.samples)
+
+    def with_channels(self, channels: int) -> "Survey":
+        converted = Survey(unreadable=list(self.unreadable))
+        for sample, name, size in zip(self.samples, self.names, self.sizes, strict=True):
+            try:
+                converted.samples.append(with_channels(sample, channels))
+            except Unreadable as error:
+                converted.unreadable.append((name, str(error)))
+                continue
+            converted.names.append(name)
+            converted.sizes.append(size)
+        return converted
+
+    def value_range(
+        self, nodata: float | None, tail: float = _TAIL
+    ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Each channel's lowest and highest stored value, but for `tail` at either end."""
+        ranges = []
+        for values in self._channels(self.samples, nodata):
+            ordered = np.sort(values) if len(values) else np.zeros(1)
+            cut = math.floor(tail * len(ordered))
+            low, high = ordered[cut], ordered[-1 - cut]
+            # In a sparse channel the tail is the signal.
+            ranges.append((low, high) if low < high else (ordered[0], ordered[-1]))
+        lows, highs = np.array(ranges, np.float64).T
+        return lows, highs
+
+    def statistics(
+        self, preprocessing: Preprocessing
+    ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Each channel's mean and std after scaling. A constant channel gets a std of 1."""
+        scaled = (scale_pixels(sample, preprocessing) for sample in self.samples)
+        units = [values / np.float32(255 if values.dtype == np.uint8 else 1) for values in scaled]
+        channels = [
+            v if len(v) else np.zeros(1) for v in self._channels(units, preprocessing.nodata)
+        ]
+        mean = np.array([values.mean(dtype=np.float64) for values in channels])
+        std = np.array([values.std(dtype=np.float64) for values in channels])
+        return mean, np.where(std < 1e-5, 1.0, std)
+
+    def _channels(self, values: list[Pixels], nodata: float | None) -> list[Pixels]:
+        """`values`, shaped as the samples, by channel and without those that are missing."""
+        present = ~np.concatenate([missing(sample, nodata) for sample in self.samples])[:, 0]
+        joined = np.concatenate(values)[:, 0]
+        return [joined[present[:, channel], channel] for channel in range(joined.shape[1])]

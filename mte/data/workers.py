@@ -1,0 +1,77 @@
+"""Runs jobs in order, here or in worker processes that stay a few jobs ahead."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from mte.core.errors import UserError
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+_MOST_WORKERS = 12
+
+
+def automatic_workers(device: torch.device) -> int:
+    """None where they would only take cores from training."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    share = (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if device.type == "cpu":
+        return min(share // 8, _MOST_WORKERS)
+    return min(share - 1, _MOST_WORKERS) if share > 2 else 0
+
+
+def run_jobs(
+    work: Callable[[Job], Result], jobs: Iterable[Job], workers: int, device: torch.device
+) -> Iterator[Result]:
+    """`work(job)` for each job, its tensors pinned if they are bound for a GPU."""
+    loader = DataLoader(
+        _Work(work),
+        sampler=jobs,
+        batch_size=None,
+        collate_fn=_unchanged,
+        num_workers=workers,
+        pin_memory=device.type == "cuda",
+        worker_init_fn=_leave_signals_to_parent,
+        generator=torch.Generator(),  # or starting would draw from the model's generator
+    )
+    for result in loader:
+        if isinstance(result, UserError):
+            raise result
+        yield result
+
+
+class _Work(Dataset[Any]):
+    def __init__(self, work: Callable[[Any], Any]) -> None:
+        self.work = work
+
+    def __getitem__(self, job: Any) -> Any:
+        try:
+            return self.work(job)
+        except UserError as error:  # raised in a worker, it would arrive with a traceback
+            return error
+
+
+def _unchanged(result: Any) -> Any:
+    return result
+
+
+def _leave_signals_to_parent(worker: int) -> None:
+    """Terminals and schedulers signal every process, and the parent needs data until it has saved."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(signal, "sigtimedwait"):
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+
+
+def _end_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        received = signal.sigtimedwait({signal.SIGTERM}, 0.2)
+        if received is not None and received.si_pid == parent:
+            break
+    os._exit(0)
