@@ -1,6 +1,7 @@
 """Training batches as a pure function of the seed, the step and the place in the global batch."""
 
 from collections.abc import Iterator
+from contextlib import closing
 
 import numpy as np
 import torch
@@ -71,11 +72,12 @@ class TrainLoader:
         self._crop.restart_stream(start_step)
         steps = range(start_step, stop_step)
         results = run_jobs(self._crop, self._jobs(steps), self.workers, self.device)
-        for cropped, (step, places) in zip(results, self._passes(steps), strict=True):
-            self._skipped.record(cropped.unreadable.items(), len(cropped.indices))
-            if not cropped.crops:
-                raise self._skipped.error()
-            yield self._finish(cropped, step, places)
+        with closing(results):
+            for cropped, (step, places) in zip(results, self._passes(steps), strict=True):
+                self._skipped.record(cropped.unreadable.items(), len(cropped.indices))
+                if not cropped.crops:
+                    raise self._skipped.error()
+                yield self._finish(cropped, step, places)
 
     def _passes(self, steps: range) -> Iterator[tuple[int, range]]:
         for step in steps:

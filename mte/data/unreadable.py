@@ -40,6 +40,6 @@ class UnreadableImages:
         return UserError(
             f"Too many images in {self.source.description} are unreadable: {self.failures:,} of "
             f"{self.reads:,} reads failed, and data.max_unreadable is {self.limit:g}.{examples}\n"
-            f"List them with: mte inspect {shlex.quote(self.source.description)}\n"
+            f"List them with: mte inspect --all {shlex.quote(self.source.description)}\n"
             "Then mend or remove them, or raise the limit."
         )

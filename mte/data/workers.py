@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -27,7 +27,7 @@ def automatic_workers(device: torch.device) -> int:
 
 def run_jobs(
     work: Callable[[Job], Result], jobs: Iterable[Job], workers: int, device: torch.device
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     """`work(job)` for each job, its tensors pinned if they are bound for a GPU."""
     loader = DataLoader(
         _Work(work),
