@@ -56,7 +56,12 @@ def own_batches(
     indices = np.arange(len(source))[own_share(len(source), size)]
     if len(indices):
         yield from eval_batches(
-            source, preprocessing, batch_size=size, device=device, indices=indices, workers=workers
+            source,
+            preprocessing,
+            batch_size=size,
+            device=device,
+            indices=indices,
+            workers=workers,
         )
 
 
@@ -71,21 +76,31 @@ def features_of(
     model: Model, batches: Iterable[EvalBatch], source: Source, device: torch.device
 ) -> Features:
     """Run `model` over this process's `batches` of `source`, and join all processes' results."""
+    with frozen(model, device):
+        return collect(lambda batch: model(batch.images), batches, source, device)
+
+
+def collect(
+    rows_of: Callable[[EvalBatch], Tensor],
+    batches: Iterable[EvalBatch],
+    source: Source,
+    device: torch.device,
+) -> Features:
+    """One row for each readable image, from all processes."""
     values = torch.empty(0, 0)
     places: list[int] = []
     excluded: list[tuple[int, str]] = []
     not_finite: list[int] = []
-    with frozen(model, device):
-        for batch in batches:
-            excluded += batch.unreadable
-            if not len(batch.indices):
-                continue
-            output = model(batch.images).float().cpu()
-            if not places:
-                values = _reserve(len(source), output.shape[1])
-            values[len(places) : len(places) + len(output)] = output
-            places += batch.indices.tolist()
-            not_finite += batch.indices[~output.isfinite().all(1).numpy()].tolist()
+    for batch in batches:
+        excluded += batch.unreadable
+        if not len(batch.indices):
+            continue
+        rows = rows_of(batch).float().cpu()
+        if not places:
+            values = _reserve(len(source), rows.shape[1])
+        values[len(places) : len(places) + len(rows)] = rows
+        places += batch.indices.tolist()
+        not_finite += batch.indices[~rows.isfinite().all(1).numpy()].tolist()
     excluded, not_finite = _joined(excluded), _joined(not_finite)
     if not_finite:
         raise UserError(

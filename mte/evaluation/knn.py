@@ -29,7 +29,7 @@ def nearest_neighbours(
     rows = max(1, min(len(bank), BANK_BLOCK, _BANK_BLOCK_ELEMENTS // bank.shape[1]))
     cosines = torch.full((len(queries), k), -torch.inf, device=device)
     nearest = torch.zeros((len(queries), k), dtype=torch.int64, device=device)
-    # Reused, because fresh memory of this size costs a tenth of the product that fills it.
+    # Reused, because the first touch of this much memory is slow.
     keys_room = torch.empty(rows, bank.shape[1], device=device)
     scores_room = torch.empty(min(len(queries), QUERY_BLOCK) * rows, device=device)
     for offset in range(0, len(bank), rows):
@@ -40,27 +40,28 @@ def nearest_neighbours(
             block = slice(start, start + QUERY_BLOCK)
             asked = F.normalize(queries[block].to(device, torch.float32), dim=1)
             scores = scores_room[: len(asked) * len(keys)].view(len(asked), len(keys))
-            values, columns = _candidates(torch.mm(asked, keys.T, out=scores), k)
+            values, columns = _largest(torch.mm(asked, keys.T, out=scores), k)
             cosines[block], best = torch.cat([cosines[block], values], 1).topk(k)
             nearest[block] = torch.cat([nearest[block], columns + offset], 1).gather(1, best)
     return cosines.cpu(), nearest.cpu()
 
 
-def _candidates(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Values and columns that include each row's k largest.
+def _largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The values and columns of each row's k largest, and perhaps of a few more.
 
-    Those lie in the k groups with the largest maxima, and a maximum is far cheaper than a top-k.
+    They lie in the k groups with the largest maxima, and a maximum is far cheaper than a top-k.
     """
     count, width = scores.shape
     groups = width // _GROUP
     if groups < 2 * k:
         return scores.topk(min(k, width), sorted=False)
-    maxima = scores[:, : groups * _GROUP].unflatten(1, (_GROUP, groups)).amax(1)
-    best = maxima.topk(k, sorted=False).indices
-    members = torch.arange(_GROUP, device=scores.device)[:, None] * groups + best[:, None]
-    ungrouped = torch.arange(groups * _GROUP, width, device=scores.device).expand(count, -1)
-    columns = torch.cat([members.flatten(1), ungrouped], 1)
-    return scores.gather(1, columns), columns
+    grouped = scores[:, : groups * _GROUP].unflatten(1, (_GROUP, groups))
+    best = grouped.amax(1).topk(k, sorted=False).indices
+    members = grouped.gather(2, best[:, None].expand(-1, _GROUP, -1))
+    values, places = members.flatten(1).topk(k, sorted=False)
+    columns = places // k * groups + best.gather(1, places % k)
+    rest = torch.arange(groups * _GROUP, width, device=scores.device)
+    return torch.cat([values, scores[:, rest]], 1), torch.cat([columns, rest.expand(count, -1)], 1)
 
 
 def knn_rankings(

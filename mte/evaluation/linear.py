@@ -1,145 +1,105 @@
-"""A grid of linear classifiers that all learn from the same batches of frozen features."""
+"""The linear probe, on features that are cached or computed afresh from augmented images."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from math import cos, pi
+from collections.abc import Iterator
+from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from mte.core.collectives import sum_over_processes
-from mte.core.randomness import derive_seed
-
-MOMENTUM = 0.9
-RATE_BATCH_SIZE = 256  # rates are stated for this batch, and scale with it
-_BLOCK = 1024
-
-
-@dataclass(frozen=True)
-class Standardiser:
-    """Puts features of any scale within reach of one grid of rates."""
-
-    mean: Tensor  # (width,)
-    scale: Tensor
-
-    @classmethod
-    def fit(cls, features: Tensor, device: torch.device) -> "Standardiser":
-        std, mean = torch.std_mean(features, dim=0, correction=0)
-        # The floor stops a constant feature's rounding noise from being magnified.
-        floor = max(float(std.mean()) * 1e-2, 1e-12)
-        return cls(mean.to(device), 1 / std.clamp_min(floor).to(device))
-
-    @classmethod
-    def identity(cls, width: int, device: torch.device) -> "Standardiser":
-        return cls(torch.zeros(width, device=device), torch.ones(width, device=device))
-
-    def __call__(self, features: Tensor) -> Tensor:
-        return (features.to(self.mean.device) - self.mean).mul_(self.scale)
+from mte.core.batch import BatchSplit
+from mte.core.collectives import process_count, process_index
+from mte.core.errors import UserError
+from mte.data.loader import TrainLoader
+from mte.data.views import ViewsConfig
+from mte.evaluation.classification import Classification, evaluate_head
+from mte.evaluation.features import default_batch_size, frozen
+from mte.evaluation.grid import ProbeGrid, Standardiser
+from mte.evaluation.heads import ProbeFeatures
+from mte.evaluation.probe import Probe, ProbeConfig, choose, fit_cached, split_training
+from mte.evaluation.scores import percentage
+from mte.evaluation.task import Outcome, Subject, named_exclusions
 
 
-@dataclass(frozen=True)
-class Candidate:
-    features: str  # the name of its columns
-    rate: float
-    score: float  # on held-out data, in per cent
-    loss: float
+class LinearConfig(ProbeConfig):
+    mode: Literal["cached", "augmented"] = "cached"
 
 
-class ProbeGrid:
-    """One softmax classifier for each pair of a run of columns and a rate.
-
-    All rates of a run are one matrix, so a step is two products for each run. The gradient is
-    written out, which lets the second product accumulate straight into the momentum.
-    """
-
-    def __init__(
-        self,
-        columns: Mapping[str, slice],
-        rates: Sequence[float],
-        class_count: int,
-        standardiser: Standardiser,
-    ) -> None:
-        self.columns, self.rates, self.standardiser = dict(columns), list(rates), standardiser
-        self.class_count = class_count
-        device = standardiser.mean.device
-        # (rates · classes, columns + 1); the last column is the bias.
-        self._weights = {
-            name: torch.zeros(len(rates) * class_count, run.stop - run.start + 1, device=device)
-            for name, run in columns.items()
-        }
-
-    def fit(
-        self, batches: Iterable[tuple[Tensor, Tensor]], steps: int, *, shared: bool = False
-    ) -> None:
-        """SGD with momentum and a cosine schedule, on `steps` batches of (features, labels).
-
-        `shared`: each process brings its own part of each batch.
-        """
-        velocities = {name: torch.zeros_like(weight) for name, weight in self._weights.items()}
-        device = self.standardiser.mean.device
-        rates = torch.tensor(self.rates, device=device).repeat_interleave(self.class_count)[:, None]
-        for step, (features, labels) in zip(range(steps), batches, strict=True):
-            features, labels = self.standardiser(features), labels.to(device)
-            images = torch.arange(len(labels), device=device)
-            # The mean loss's 1 / batch cancels against the rate's scaling with the batch.
-            scale = (1 + cos(pi * step / steps)) / 2 / RATE_BATCH_SIZE
-            for name, weight in self._weights.items():
-                inputs = self._inputs(name, features)
-                errors = _flush(self._logits(name, inputs).softmax(1))
-                errors[:, labels, images] -= 1
-                velocity = velocities[name].addmm_(errors.flatten(0, 1), inputs, beta=MOMENTUM)
-                if shared:
-                    velocity = sum_over_processes(velocity)
-                weight.addcmul_(velocity, rates, value=-scale)
-
-    def assess(
-        self, features: Tensor, labels: Tensor, score: Callable[[Tensor, Tensor], float]
-    ) -> list[Candidate]:
-        """Every classifier's `score(predictions, labels)`, the best first; loss breaks ties."""
-        candidates = []
-        for name in self.columns:
-            predictions, losses = [], torch.zeros(len(self.rates))
-            for block, truth in zip(features.split(_BLOCK), labels.split(_BLOCK), strict=True):
-                logits = self._logits(name, self._inputs(name, self.standardiser(block))).cpu()
-                predictions.append(logits.argmax(1))
-                losses -= logits.log_softmax(1)[:, truth, torch.arange(len(truth))].sum(1)
-            losses = (losses / len(labels)).nan_to_num(torch.inf)
-            for rate, predicted, loss in zip(
-                self.rates, torch.cat(predictions, 1), losses.tolist(), strict=True
-            ):
-                candidates.append(Candidate(name, rate, score(predicted, labels), loss))
-        return sorted(candidates, key=lambda candidate: (-candidate.score, candidate.loss))
-
-    def head(self, candidate: Candidate) -> tuple[Tensor, Tensor]:
-        """Its weight (classes, columns) and bias, on the CPU, for features as they come."""
-        run = self.columns[candidate.features]
-        stacked = self._weights[candidate.features].unflatten(0, (len(self.rates), -1))
-        own = stacked[self.rates.index(candidate.rate)]
-        weight = own[:, :-1] * self.standardiser.scale[run]
-        return weight.cpu(), (own[:, -1] - weight @ self.standardiser.mean[run]).cpu()
-
-    def _inputs(self, name: str, features: Tensor) -> Tensor:
-        return F.pad(features[:, self.columns[name]], (0, 1), value=1.0)
-
-    def _logits(self, name: str, inputs: Tensor) -> Tensor:
-        """(rates, classes, batch)."""
-        return (self._weights[name] @ inputs.T).unflatten(0, (len(self.rates), -1))
+def evaluate_linear(subject: Subject, task: Classification, config: LinearConfig) -> Outcome:
+    fit = _fit_cached if config.mode == "cached" else _fit_augmented
+    probe, excluded = fit(subject, task, config)
+    details = {"mode": config.mode, **probe.details}
+    return evaluate_head(subject, probe.head, task, config, excluded=excluded, details=details)
 
 
-def _flush(probabilities: Tensor) -> Tensor:
-    """Zero what is negligible: on a CPU, denormal numbers slow a product a hundredfold."""
-    return F.threshold_(probabilities, 1e-12, 0.0)
+def accuracy(predictions: Tensor, labels: Tensor) -> float:
+    return percentage(predictions == labels)
 
 
-def cached_batches(
-    features: Tensor, labels: Tensor, rows: Tensor, batch_size: int, steps: int, seed: int
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """`steps` batches from endless shuffled passes over `rows`."""
-    generator = torch.Generator().manual_seed(derive_seed(seed, "probe"))
-    waiting = rows[:0]
-    for _ in range(steps):
-        while len(waiting) < batch_size:
-            waiting = torch.cat([waiting, rows[torch.randperm(len(rows), generator=generator)]])
-        chosen, waiting = waiting[:batch_size], waiting[batch_size:]
-        yield features[chosen], labels[chosen]
+def _fit_cached(
+    subject: Subject, task: Classification, config: LinearConfig
+) -> tuple[Probe, dict[str, str]]:
+    model = ProbeFeatures(subject.backbone)
+    features = subject.run(model, task.train, config)
+    labels = task.train_labels[features.indices]
+    kept, held = split_training(labels.numpy(), config)
+    probe = fit_cached(
+        features.values,
+        labels,
+        (torch.from_numpy(kept), torch.from_numpy(held)),
+        model.columns(features.values.shape[1]),
+        len(task.classes),
+        config,
+        score=accuracy,
+        device=subject.device,
+    )
+    return probe, named_exclusions(task.train, features)
+
+
+def _fit_augmented(
+    subject: Subject, task: Classification, config: LinearConfig
+) -> tuple[Probe, dict[str, str]]:
+    """The published protocol: random crops and flips, and features as the backbone gives them."""
+    model = ProbeFeatures(subject.backbone)
+    # Training would put another image in an unreadable one's place, so those are found first.
+    readable = subject.readable(task.train, config)
+    parts = split_training(task.train_labels[readable.indices].numpy(), config)
+    kept, held = (readable.indices[part] for part in parts)
+    per_process = min(config.train.batch_size, len(kept)) // process_count()
+    if not per_process:
+        raise UserError(
+            f"A batch of {min(config.train.batch_size, len(kept))} images cannot be shared among "
+            f"{process_count()} processes. Use fewer processes, or mode=cached."
+        )
+    loader = TrainLoader(
+        task.train.subset(kept),
+        _crops_and_flips(subject),
+        subject.preprocessing,
+        config.data,
+        seed=config.seed,
+        split=BatchSplit(per_process, process_count()),
+        process=process_index(),
+        device=subject.device,
+        with_labels=True,
+    )
+    steps = config.train.total_steps(loader.steps_per_epoch)
+    pass_size = config.images_per_pass or default_batch_size(subject.preprocessing, subject.device)
+
+    def batches() -> Iterator[tuple[Tensor, Tensor]]:
+        for batch in loader.batches(0, steps):
+            assert batch.labels is not None
+            passes = batch.global_views[0].split(pass_size)
+            yield torch.cat([model(images) for images in passes]), batch.labels
+
+    held_out = subject.run(model, task.train.subset(held), config).values
+    width = held_out.shape[1]
+    standardiser = Standardiser.identity(width, subject.device)
+    grid = ProbeGrid(model.columns(width), config.rates, len(task.classes), standardiser)
+    with frozen(model, subject.device):
+        grid.fit(batches(), steps, shared=True)
+    winner, details = choose(grid, held_out, task.train_labels[held], accuracy)
+    return Probe(grid.head(winner), details), named_exclusions(task.train, readable)
+
+
+def _crops_and_flips(subject: Subject) -> ViewsConfig:
+    size = subject.preprocessing.image_size
+    return ViewsConfig(preset="supervised", size=size, randaugment=0, cutmix=0, erasing=0)

@@ -16,15 +16,16 @@ from mte.core.preprocessing import Preprocessing
 from mte.data.evaluation import EvalBatch
 from mte.data.labels import match_labels
 from mte.data.sources import Source
+from mte.data.sources.base import Stream
 from mte.evaluation.features import Model, features_of, own_batches
 from mte.evaluation.knn import HEADLINE_K, knn_rankings
+from mte.evaluation.pixels import pixel_size
 from mte.evaluation.scores import percentage
 from mte.evaluation.subsets import hold_out, stratified
 
 logger = logging.getLogger(__name__)
 
 _KEPT_BYTES = 2**30
-_LARGEST_PIXEL_SIDE = 64
 _QUERY_SHARE = 0.2  # of `val`, when it has to supply the bank too
 
 
@@ -41,7 +42,7 @@ class MonitorConfig(Config):
 class KnnMonitor:
     """Scores the same images at every call, so that a run's scores compare. All processes call it.
 
-    If `train` has no labels, `val` is divided into the bank and the queries.
+    If `train` has no labels or is a stream, `val` is divided into the bank and the queries.
     """
 
     def __init__(
@@ -54,14 +55,14 @@ class KnnMonitor:
         device: torch.device,
         workers: int | None = None,
     ) -> None:
-        if train.labels is None and val.labels is not None:
+        if val.labels is not None and (isinstance(train, Stream) or train.labels is None):
             bank, queries = hold_out(val.labels, _QUERY_SHARE, seed=0)
             if not len(queries):
                 raise UserError(
                     "data.train has no labels, and data.val has only one image of each class, so "
                     "k-NN has nothing to score. Add labelled images, or set data.val=null."
                 )
-            logger.info("data.train has no labels, so k-NN votes with four fifths of data.val.")
+            logger.info("data.train gives no labelled bank, so k-NN votes with most of data.val.")
             train, val = val.subset(bank), val.subset(queries)
         _, train_labels, val_labels = match_labels(train, val)
         self._preprocessing, self._device = preprocessing, device
@@ -74,9 +75,7 @@ class KnnMonitor:
 
     def pixel_score(self) -> float:
         """The score of the pixels themselves, made smaller if the images are large."""
-        height, width = self._preprocessing.image_size
-        shrink = max(1, max(height, width) / _LARGEST_PIXEL_SIDE)
-        size = (max(1, round(height / shrink)), max(1, round(width / shrink)))
+        size = pixel_size(self._preprocessing.image_size)
         return self._score(
             nn.Flatten(), self._preprocessing.model_copy(update={"image_size": size})
         )

@@ -1,0 +1,24 @@
+"""`mte predict`."""
+
+from typing import Annotated
+
+import typer
+
+from mte.cli.evaluate import Images, Settings
+
+
+def command(
+    classifier: Annotated[
+        str,
+        typer.Argument(
+            metavar="CLASSIFIER", help="The --out folder of `mte eval linear` or `finetune`."
+        ),
+    ],
+    source: Images,
+    out: Annotated[str, typer.Option(metavar="FILE", help="A new .csv file.")],
+    settings: Settings = None,
+) -> None:
+    """Classify images with a saved probe or fine-tuned model."""
+    from mte.workflows.predict import predict
+
+    predict(classifier, source, settings or (), out=out)

@@ -1,0 +1,102 @@
+"""Classification: the task, and k-NN on it. An answer is an image's best classes, in order."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+
+from mte.core.errors import UserError
+from mte.data.labels import match_labels
+from mte.data.sources import Source
+from mte.evaluation.heads import Classifier, Head
+from mte.evaluation.knn import HEADLINE_K, TEMPERATURE, knn_rankings
+from mte.evaluation.scores import classification_scores, paired_difference, percentage, rank_classes
+from mte.evaluation.subsets import label_fraction
+from mte.evaluation.task import EvaluationConfig, Outcome, Subject, Task, named_exclusions
+
+_REPORTED_KS = (10, 20, 100, 200)
+
+
+class Classification(Task):
+    metric = "top1"
+
+    def __init__(self, train: Source, test: Source, config: EvaluationConfig) -> None:
+        classes, train_labels, test_labels = match_labels(train, test)
+        if len(np.unique(train_labels)) < 2:
+            raise UserError(
+                f"All training images belong to '{classes[train_labels[0]]}', so there is nothing "
+                "to tell apart. Give --train a source with two classes or more."
+            )
+        if config.label_fraction < 1:
+            chosen = label_fraction(train_labels, config.label_fraction, config.seed)
+            train, train_labels = train.subset(chosen), train_labels[chosen]
+        self.train, self.test, self.classes = train, test, tuple(classes)
+        self.train_labels = torch.tensor(train_labels, dtype=torch.int64)
+        self.test_labels = torch.tensor(test_labels, dtype=torch.int64)
+
+    def scores(self, answers: Tensor, indices: NDArray[np.int64]) -> dict[str, Any]:
+        return classification_scores(answers, self.test_labels[indices], self.classes)
+
+    def difference(
+        self, answers: Tensor, baseline_answers: Tensor, indices: NDArray[np.int64]
+    ) -> dict[str, Any]:
+        labels = self.test_labels[indices]
+        return paired_difference(answers[:, 0] == labels, baseline_answers[:, 0] == labels)
+
+    def table(self, answers: Tensor, indices: NDArray[np.int64]) -> dict[str, list[Any]]:
+        return {
+            "label": [self.classes[label] for label in self.test_labels[indices].tolist()],
+            "prediction": [self.classes[label] for label in answers[:, 0].tolist()],
+        }
+
+
+class KnnConfig(EvaluationConfig):
+    k: PositiveInt = HEADLINE_K
+    temperature: PositiveFloat = TEMPERATURE
+
+
+def evaluate_knn(subject: Subject, task: Classification, config: KnnConfig) -> Outcome:
+    bank = subject.run(subject.backbone, task.train, config)
+    queries = subject.run(subject.backbone, task.test, config)
+    rankings = knn_rankings(
+        bank.values,
+        task.train_labels[bank.indices],
+        queries.values,
+        device=subject.device,
+        ks=sorted({config.k, *_REPORTED_KS}),
+        temperature=config.temperature,
+    )
+    labels = task.test_labels[queries.indices]
+    by_k = {str(k): percentage(ranked[:, 0] == labels) for k, ranked in rankings.items()}
+    return Outcome(
+        rankings[config.k],
+        queries.indices,
+        {"train": named_exclusions(task.train, bank), "test": named_exclusions(task.test, queries)},
+        n_train=len(bank.indices),
+        details={"k": config.k, "top1_by_k": by_k},
+    )
+
+
+def evaluate_head(
+    subject: Subject,
+    head: Head,
+    task: Classification,
+    config: EvaluationConfig,
+    *,
+    excluded: dict[str, str],
+    details: dict[str, Any],
+) -> Outcome:
+    """The one pass over the test images. `excluded` names unreadable training images."""
+    classifier = Classifier(subject.backbone, head).to(subject.device)
+    logits = subject.run(classifier, task.test, config)
+    return Outcome(
+        torch.cat([rank_classes(block) for block in logits.values.split(1024)]),
+        logits.indices,
+        {"train": excluded, "test": named_exclusions(task.test, logits)},
+        n_train=len(task.train) - len(excluded),
+        details=details,
+        head=head,
+    )

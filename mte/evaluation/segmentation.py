@@ -1,0 +1,127 @@
+"""Segmentation as a task. An answer is an image's pixel counts: right, predicted and true."""
+
+import logging
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import PositiveInt
+from torch import Tensor
+
+from mte.core.errors import UserError
+from mte.core.randomness import derive_seed
+from mte.evaluation.masked_images import MaskedImages
+from mte.evaluation.masks import class_name, is_colour
+from mte.evaluation.probe import ProbeConfig
+from mte.evaluation.scores import NO_CLASS, comparison
+from mte.evaluation.task import Task
+
+logger = logging.getLogger(__name__)
+
+_VOID = 255
+_RESAMPLES = 1000
+
+
+class SegmentConfig(ProbeConfig):
+    ignore: int | Literal["auto"] | None = "auto"  # the mask value of unlabelled pixels
+    patches: PositiveInt = 500_000  # the most training patches, spread evenly over the images
+
+
+class Segmentation(Task):
+    metric = "miou"
+
+    def __init__(self, train: Any, test: Any, config: SegmentConfig) -> None:
+        self.train_set = MaskedImages(train, config, config.label_fraction)
+        self.test_set = MaskedImages(test, config)
+        self.train, self.test = self.train_set.images, self.test_set.images
+        values = self.train_set.values | self.test_set.values
+        ignored = _unlabelled_value(values) if config.ignore == "auto" else config.ignore
+        if len(self.train_set.values - {ignored}) < 2:
+            raise UserError(
+                "The training masks hold fewer than two classes, so there is nothing to tell "
+                "apart. Check the masks, and the key ignore."
+            )
+        if not self.test_set.values - {ignored}:
+            raise UserError(
+                "The test masks hold no labelled pixel. Check them, and the key ignore."
+            )
+        if ignored in values:
+            logger.info("Pixels of value %s count as unlabelled; ignore=null keeps them.", ignored)
+        if unseen := self.test_set.values - self.train_set.values - {ignored}:
+            names = ", ".join(class_name(value) for value in sorted(unseen))
+            logger.warning("No training mask holds %s, which will score 0.", names)
+        self._ignored = ignored
+        self._values = np.array(sorted(values - {ignored}))
+        self.classes = tuple(class_name(value) for value in self._values.tolist())
+        self._seed = config.seed
+
+    def labels(self, images: MaskedImages, place: int) -> Tensor:
+        """(height, width) class indices at the mask's own size, or NO_CLASS."""
+        mask = images.mask(place)
+        labels = np.where(mask == self._ignored, NO_CLASS, np.searchsorted(self._values, mask))
+        return torch.from_numpy(labels)
+
+    def scores(self, answers: Tensor, indices: NDArray[np.int64]) -> dict[str, Any]:
+        counts = answers.double().sum(0)
+        right, _, true = counts.view(3, -1)
+        return {
+            "miou": float(mean_iou(counts)),
+            "interval": _interval(self._resampled(answers)),
+            "top1": 100 * float(right.sum() / true.sum()),
+            "balanced": 100 * float((right / true).nanmean()),
+            "per_class": dict(zip(self.classes, _numbers(_iou(counts)), strict=True)),
+        }
+
+    def difference(
+        self, answers: Tensor, baseline_answers: Tensor, indices: NDArray[np.int64]
+    ) -> dict[str, Any]:
+        points = mean_iou(answers.double().sum(0)) - mean_iou(baseline_answers.double().sum(0))
+        spread = self._resampled(answers) - self._resampled(baseline_answers)
+        # One image has no spread to resample, which must not pass for certainty.
+        low, high = _interval(spread) if len(answers) > 1 else (-100.0, 100.0)
+        return comparison(float(points), low, high)
+
+    def table(self, answers: Tensor, indices: NDArray[np.int64]) -> dict[str, list[Any]]:
+        return {"miou": _numbers(mean_iou(answers.double()))}
+
+    def fingerprint(self) -> dict[str, str]:
+        return {"--train": self.train_set.fingerprint, "--test": self.test_set.fingerprint}
+
+    def _resampled(self, answers: Tensor) -> Tensor:
+        """mIoU over bootstrap samples of whole images, which are the same for every model."""
+        generator = np.random.default_rng(derive_seed(self._seed, "bootstrap"))
+        count = len(answers)
+        draws = generator.multinomial(count, np.full(count, 1 / count), _RESAMPLES)
+        return mean_iou(torch.from_numpy(draws).double() @ answers.double())
+
+
+def pixel_counts(predictions: Tensor, labels: Tensor, class_count: int) -> Tensor:
+    """(3 · classes,): labelled pixels that are right, predicted and true, by class."""
+    labelled = labels != NO_CLASS
+    predictions, labels = predictions[labelled], labels[labelled]
+    parts = (labels[predictions == labels], predictions, labels)
+    return torch.cat([part.bincount(minlength=class_count) for part in parts])
+
+
+def mean_iou(counts: Tensor) -> Tensor:
+    """In per cent, over the classes that are present or predicted."""
+    return _iou(counts).nanmean(-1)
+
+
+def _iou(counts: Tensor) -> Tensor:
+    right, predicted, true = counts.unflatten(-1, (3, -1)).unbind(-2)
+    return 100 * right / (predicted + true - right)
+
+
+def _interval(resampled: Tensor) -> list[float]:
+    return resampled.nanquantile(resampled.new_tensor([0.025, 0.975])).tolist()
+
+
+def _numbers(values: Tensor) -> list[float | None]:
+    return [None if np.isnan(value) else value for value in values.tolist()]
+
+
+def _unlabelled_value(values: set[int]) -> int | None:
+    """By custom 255, unless it is the white of a two-valued or a coloured mask."""
+    return None if len(values) <= 2 or any(map(is_colour, values)) else _VOID

@@ -1,0 +1,121 @@
+"""Turns a MODEL into what is evaluated: loaded weights, fresh ones, or `pixels`."""
+
+import hashlib
+import logging
+import os
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+
+from mte.backbones.config import BackboneConfig
+from mte.core.backbone import Backbone, Size
+from mte.core.errors import UserError
+from mte.core.preprocessing import Preprocessing
+from mte.data.config import DataConfig
+from mte.data.scaling import fit_preprocessing
+from mte.data.sources import Source
+from mte.data.survey import Survey
+from mte.evaluation.pixels import Pixels, pixel_size
+from mte.evaluation.task import Subject
+from mte.workflows import load
+from mte.workflows.backbone import BackboneSpec, build_backbone
+from mte.workflows.encoder import Encoder
+
+logger = logging.getLogger(__name__)
+
+PIXELS, RANDOM = "pixels", "random:"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str  # the MODEL, as given
+    backbone: Backbone
+    preprocessing: Preprocessing
+    spec: BackboneSpec | None  # None for `pixels`
+
+    def on(self, device: torch.device) -> Subject:
+        return Subject(self.backbone.to(device), self.preprocessing, device)
+
+    def encoder(self) -> Encoder:
+        assert self.spec is not None
+        return Encoder(self.backbone, self.spec, self.preprocessing)
+
+    def digest(self) -> str:
+        """Changes when the weights or the preprocessing do, not when the files move."""
+        digest = hashlib.blake2b(self.preprocessing.model_dump_json().encode(), digest_size=8)
+        for name, tensor in sorted(self.backbone.state_dict().items()):
+            digest.update(name.encode())
+            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+
+def load_candidate(
+    model: str | os.PathLike[str],
+    images: Source,
+    data: DataConfig,
+    image_size: int | Size | None,
+    *,
+    seed: int = 0,
+    estimate_range: bool = False,
+) -> Candidate:
+    """`estimate_range`: measure deep images' intensity range if the weights state none."""
+    name = os.fspath(model)
+    size = (image_size, image_size) if isinstance(image_size, int) else image_size
+    if size is not None and min(size) < 1:
+        raise UserError(f"The image size cannot be {image_size}. Give a number of pixels.")
+    if name == PIXELS:
+        preprocessing = _fitted(images, data, size or _usual_size(images), None)
+        return Candidate(name, Pixels(preprocessing), preprocessing, None)
+
+    weights = name.removeprefix(RANDOM)
+    if data.channels is None:
+        encoder = load.load_backbone(weights, image_size=size)
+    else:
+        channels = data.channels
+        config = BackboneConfig(weights=weights)
+        encoder = load.starting_backbone(config, {}, size, lambda _: channels, seed)
+    own = encoder.preprocessing.model_copy(update={"image_size": encoder.spec.image_size})
+    if estimate_range and own.low is None and not _rescales(data) and _is_deep(images):
+        preprocessing = _fitted(images, data, own.image_size, own)
+        logger.info(
+            "%s states no intensity range for images deeper than 8 bits, so it is estimated from "
+            "--train. data.scaling=full uses each type's whole range instead.",
+            name,
+        )
+    else:
+        preprocessing = adjusted(own, images, data)
+    backbone = encoder.backbone if weights == name else build_backbone(encoder.spec, seed)
+    return Candidate(name, backbone.eval(), preprocessing, encoder.spec)
+
+
+def adjusted(own: Preprocessing, images: Source, data: DataConfig) -> Preprocessing:
+    """A model's own preprocessing, changed only as far as the `data` keys say."""
+    other_channels = data.channels not in (None, own.channels)
+    if not (other_channels or _rescales(data) or data.mean or data.std or data.nodata is not None):
+        return own
+    if not (other_channels or _rescales(data)):
+        scaling = {"low": own.low, "high": own.high} if own.low else {"scaling": "full"}
+        data = data.model_copy(update=scaling)
+    return _fitted(images, data, own.image_size, own)
+
+
+def _rescales(data: DataConfig) -> bool:
+    return data.scaling != "auto" or data.low is not None
+
+
+def _is_deep(images: Source) -> bool:
+    return bool(set(Survey.of(images).types) - {"uint8"})
+
+
+def _fitted(
+    images: Source, data: DataConfig, size: Size, own: Preprocessing | None
+) -> Preprocessing:
+    # Evaluation reports any number of unreadable images, and does not stop for them.
+    update = {"max_unreadable": 1.0, "channels": data.channels or (own and own.channels)}
+    return fit_preprocessing(images, data.model_copy(update=update), size, own)
+
+
+def _usual_size(images: Source) -> Size:
+    commonest = Counter(Survey.of(images).sizes).most_common(1)
+    return pixel_size(commonest[0][0]) if commonest else (1, 1)  # reading then names the cause

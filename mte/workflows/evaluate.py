@@ -1,0 +1,177 @@
+"""`mte eval`: one protocol on a model and, for comparison, on a baseline."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mte.core.config import flatten, operational_keys
+from mte.core.errors import UserError, suggest
+from mte.core.overrides import Overrides, configure
+from mte.data.sources import open_source
+from mte.engine.launch import on_main, start_processes
+from mte.evaluation.classification import Classification, KnnConfig, evaluate_knn
+from mte.evaluation.linear import LinearConfig, evaluate_linear
+from mte.evaluation.patch_probe import evaluate_segmentation
+from mte.evaluation.segmentation import Segmentation, SegmentConfig
+from mte.evaluation.task import EvaluationConfig, Outcome, Task
+from mte.export.staging import staged, write_json
+from mte.workflows import classifier, results
+from mte.workflows.candidate import PIXELS, Candidate, load_candidate
+from mte.workflows.finetune import FinetuneConfig, finetune, read_finetune_config
+
+logger = logging.getLogger(__name__)
+
+_CONFIGS: dict[str, type[EvaluationConfig]] = {
+    "knn": KnnConfig,
+    "linear": LinearConfig,
+    "finetune": FinetuneConfig,
+    "segment": SegmentConfig,
+}
+_FROZEN: dict[str, Callable[..., Outcome]] = {
+    "knn": evaluate_knn,
+    "linear": evaluate_linear,
+    "segment": evaluate_segmentation,
+}
+
+
+@dataclass(frozen=True)
+class _Evaluated:
+    candidate: Candidate  # after fine-tuning, with the new weights
+    outcome: Outcome
+    folder: Path | None
+
+
+def evaluate(
+    protocol: str,
+    model: str | os.PathLike[str],
+    overrides: Overrides = (),
+    *,
+    train: Any,
+    test: Any,
+    image_size: int | tuple[int, int] | None = None,
+    baseline: str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """Score MODEL by `knn`, `linear`, `finetune` or `segment`, and return what `--json` prints.
+
+    `train` and `test` are each a SOURCE or a torch `Dataset`. Under a launcher, all processes
+    call this and all get the result.
+    """
+    config = _read_config(protocol, overrides)
+    names = [os.fspath(name) for name in (model, baseline) if name is not None]
+    if PIXELS in names and protocol in ("finetune", "segment"):
+        raise UserError(
+            f"`pixels` has no weights to tune and no patches, so `{protocol}` cannot take it. For "
+            "a model that has learnt nothing, write random: before a MODEL."
+        )
+    processes = start_processes(config.device)
+    task = _open_task(train, test, config)
+    candidates = [
+        load_candidate(
+            name, task.train, config.data, image_size, seed=config.seed, estimate_range=True
+        )
+        for name in names
+    ]
+    identity = _identity(protocol, candidates, task, config)
+    folders: list[Path | None] = [None, None]
+    if out is not None:
+        root = Path(out).expanduser()
+        written = _written(protocol, baseline is not None)
+        on_main(lambda: results.check_folder(root, identity, written))
+        folders = [root, root / results.BASELINE]
+
+    evaluated = []
+    for candidate, folder in zip(candidates, folders, strict=False):
+        logger.info("Evaluating %s at %d×%d", candidate.name, *candidate.preprocessing.image_size)
+        if isinstance(config, FinetuneConfig) and isinstance(task, Classification):
+            candidate, outcome = finetune(candidate, task, config, folder, train)
+        else:
+            outcome = _FROZEN[protocol](candidate.on(processes.device), task, config)
+        candidate.backbone.cpu()
+        for split, excluded in outcome.excluded.items():
+            results.report_exclusions(excluded, f"--{split}")
+        evaluated.append(_Evaluated(candidate, outcome, folder))
+
+    result = {"format_version": results.FORMAT_VERSION, "protocol": protocol, "metric": task.metric}
+    result |= _describe(evaluated[0], task)
+    if baseline is not None:
+        result["baseline"] = _describe(evaluated[1], task)
+        result["difference"] = _difference(evaluated[0].outcome, evaluated[1].outcome, task)
+    on_main(lambda: _save(evaluated, task, result | {"identity": identity}))
+    return result
+
+
+def _read_config(protocol: str, overrides: Overrides) -> EvaluationConfig:
+    if protocol not in _CONFIGS:
+        raise UserError(f"There is no protocol '{protocol}'. {suggest(protocol, _CONFIGS)}")
+    if protocol == "finetune":
+        return read_finetune_config(overrides)
+    return configure(_CONFIGS[protocol], overrides)
+
+
+def _open_task(train: Any, test: Any, config: EvaluationConfig) -> Task:
+    if isinstance(config, SegmentConfig):
+        return Segmentation(train, test, config)
+    return Classification(open_source(train, config.data), open_source(test, config.data), config)
+
+
+def _identity(
+    protocol: str, candidates: list[Candidate], task: Task, config: EvaluationConfig
+) -> dict[str, Any]:
+    """All that decides the result. A fine-tuning run's own folder also guards its recipe."""
+    digests = (candidate.digest() for candidate in candidates)
+    settings, operational = flatten(config.model_dump(mode="json")), operational_keys(type(config))
+    return (
+        {"protocol": protocol}
+        | dict(zip(("MODEL", "--baseline"), digests, strict=False))
+        | task.fingerprint()
+        | {key: value for key, value in settings.items() if key not in operational}
+    )
+
+
+def _written(protocol: str, has_baseline: bool) -> list[str]:
+    if protocol == "finetune":
+        return []  # its folder is a run's, which checks itself
+    saved = classifier.FILES if protocol == "linear" else ()
+    return [results.PREDICTIONS, *saved, *[results.BASELINE] * has_baseline]
+
+
+def _describe(evaluated: _Evaluated, task: Task) -> dict[str, Any]:
+    outcome = evaluated.outcome
+    return {
+        "model": evaluated.candidate.name,
+        "image_size": list(evaluated.candidate.preprocessing.image_size),
+        "n_train": outcome.n_train,
+        "n_test": len(outcome.indices),
+        **task.scores(outcome.answers, outcome.indices),
+        **outcome.details,
+        "excluded": outcome.excluded,
+    }
+
+
+def _difference(outcome: Outcome, baseline: Outcome, task: Task) -> dict[str, Any]:
+    """On the test images that both models could read."""
+    indices, own, other = np.intersect1d(outcome.indices, baseline.indices, return_indices=True)
+    return task.difference(outcome.answers[own], baseline.answers[other], indices)
+
+
+def _save(evaluated: list[_Evaluated], task: Task, stored: dict[str, Any]) -> None:
+    if evaluated[0].folder is None:
+        return
+    # First, because it marks the folder as this evaluation's if the rest is interrupted.
+    with staged(evaluated[0].folder / results.RESULTS) as path:
+        write_json(path, stored)
+    for each in evaluated:
+        outcome, folder = each.outcome, each.folder
+        assert folder is not None
+        paths = {"path": [task.test.name(place) for place in outcome.indices.tolist()]}
+        table = paths | task.table(outcome.answers, outcome.indices)
+        results.write_csv(folder / results.PREDICTIONS, table)
+        if outcome.head is not None:
+            classifier.SavedClassifier(each.candidate, outcome.head, task.classes).save(folder)
+    logger.info("The results are in %s", evaluated[0].folder)
