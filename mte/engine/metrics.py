@@ -35,14 +35,16 @@ class MetricsLog:
             self._board = SummaryWriter(str(tensorboard), purge_step=first_step)
             self._file = path.open("a", encoding="utf-8")
 
-    def write(self, step: int, figures: Mapping[str, float]) -> None:
-        # JSON has no NaN.
-        finite = {name: value if math.isfinite(value) else None for name, value in figures.items()}
+    def write(self, step: int, figures: Mapping[str, float], at_start: Mapping[str, float]) -> None:
+        """Figures `at_start` were taken before the first step, which has no record of its own."""
+        record = {"step": step, **figures, **{f"{name}_start": x for name, x in at_start.items()}}
+        finite = {name: x if math.isfinite(x) else None for name, x in record.items()}
         with writing(self._path):
-            print(json.dumps({"step": step, **finite}), file=self._file, flush=True)
+            print(json.dumps(finite), file=self._file, flush=True)  # JSON has no NaN
         with writing(self._tensorboard):
-            for name, value in figures.items():
-                self._board.add_scalar(name, value, step)
+            for taken_at, values in ((0, at_start), (step, figures)):
+                for name, value in values.items():
+                    self._board.add_scalar(name, value, taken_at)
 
     def flush(self) -> None:
         """Call before a checkpoint, so that no step that it covers can go missing."""

@@ -151,7 +151,7 @@ class RunFolder:
         if self._lock is None:
             return
         # A run that fails before its first step leaves nothing in the way of the mended command.
-        undo = failed and self._new and not any(record["step"] for record in self.read_metrics())
+        undo = failed and self._new and not self.read_metrics()
         with suppress(OSError):
             self._pid.unlink(missing_ok=True)
             if undo:

@@ -1,0 +1,84 @@
+"""Which parameters train, from which step, and at what share of the rate and the decay."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from mte.core.errors import UserError
+from mte.core.learner import Learner, Part, Role
+from mte.engine.config import OptimizerConfig
+from mte.engine.launch import Processes
+
+_WITHIN: dict[Part, Part] = {"patch_embedding": "backbone", "prototypes": "heads"}
+
+
+@dataclass(frozen=True)
+class Treatment:
+    """What the parameters of one optimiser group have in common."""
+
+    lr_scale: float
+    decays: bool
+    first_step: int  # frozen before it
+    copies: int
+
+
+@dataclass(frozen=True, eq=False)
+class Trained:
+    name: str
+    parameter: nn.Parameter
+    shape: tuple[int, ...]  # ZeRO 3 empties the parameter itself between uses
+    treatment: Treatment
+
+
+def check_optimizer(learner: Learner, config: OptimizerConfig, processes: Processes) -> None:
+    """Refuse settings that cannot be honoured for this model and this launch."""
+    if config.name == "lars" and processes.deepspeed:
+        raise UserError(
+            "optimizer.name=lars needs each tensor whole, and DeepSpeed's ZeRO hands the optimiser "
+            "flat shards. Launch with launch/multi_gpu.yaml, or use optimizer.name=adamw."
+        )
+    roles = learner.roles()
+    blocks = max(role.layer for role in roles.values()) - 1
+    if config.frozen_blocks > blocks:
+        raise UserError(
+            f"optimizer.frozen_blocks={config.frozen_blocks}, but the backbone has {blocks} "
+            f"blocks. Give at most {blocks}."
+        )
+    if config.layer_decay < 1 and blocks < 1:
+        raise UserError(
+            "optimizer.layer_decay needs a backbone that lists its blocks, and this one does not. "
+            "Give optimizer.layer_decay=1."
+        )
+    parameters = learner.student.named_parameters()
+    if all(_frozen_share(roles[name], config) == 1 for name, p in parameters if p.requires_grad):
+        raise UserError(
+            "optimizer.freeze and optimizer.frozen_blocks leave nothing to train. Freeze less."
+        )
+
+
+def trained_parameters(
+    learner: Learner, config: OptimizerConfig, total_steps: int
+) -> list[Trained]:
+    """The student's parameters, less those that are frozen for the whole run."""
+    roles = learner.roles()
+    top = max(role.layer for role in roles.values())
+    trained = []
+    for name, parameter in learner.student.named_parameters():
+        role = roles[name]
+        share = _frozen_share(role, config)
+        if parameter.requires_grad and share < 1:
+            treatment = Treatment(
+                lr_scale=config.layer_decay ** (top - role.layer),
+                decays=role.kind not in config.no_decay,
+                first_step=round(share * total_steps),
+                copies=role.copies,
+            )
+            trained.append(Trained(name, parameter, tuple(parameter.shape), treatment))
+    return trained
+
+
+def _frozen_share(role: Role, config: OptimizerConfig) -> float:
+    whole = _WITHIN.get(role.part, role.part)
+    if whole == "backbone" and config.frozen_blocks and role.layer <= config.frozen_blocks:
+        return 1
+    return max(config.freeze.get(role.part, 0), config.freeze.get(whole, 0))

@@ -1,0 +1,157 @@
+"""The one training loop, for pretraining, supervised training and fine-tuning alike."""
+
+import logging
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Protocol
+
+from mte.core.batch import Batch, BatchSplit
+from mte.core.learner import Learner
+from mte.engine.config import OptimizerConfig, TeacherConfig, TrainConfig
+from mte.engine.display import Display
+from mte.engine.groups import check_optimizer
+from mte.engine.launch import Processes
+from mte.engine.pace import Pace
+from mte.engine.precision import choose_precision
+from mte.engine.recorder import Recorder
+from mte.engine.run_folder import RunFolder
+from mte.engine.schedules import Schedules
+from mte.engine.setup import place, strategy_for
+from mte.engine.signals import stop_requests
+from mte.engine.skipping import SkipCount, SkipWatch
+from mte.engine.stepper import Stepper, StepResult
+from mte.engine.strategy import Strategy
+
+logger = logging.getLogger(__name__)
+
+
+class Monitor(Protocol):
+    """Called on all processes, with the student whole. `step` counts the steps done, from 0.
+
+    The figures join that step's record. Those of step 0 join step 1's, as `NAME_start`.
+    """
+
+    def due(self, step: int, total_steps: int) -> bool: ...
+
+    def __call__(self, step: int) -> dict[str, float]: ...
+
+
+@dataclass(frozen=True)
+class Outcome:
+    step: int
+    finished: bool  # False after a signal to stop
+    skipped: int
+    seconds: float  # in steps, over all sittings of the run
+
+
+def train(
+    learner: Learner,
+    batches: Callable[[int, int], Iterator[Batch]],
+    folder: RunFolder,
+    *,
+    processes: Processes,
+    split: BatchSplit,
+    total_steps: int,
+    seed: int,
+    train: TrainConfig,
+    optimizer: OptimizerConfig,
+    teacher: TeacherConfig,
+    monitors: Sequence[Monitor] = (),
+) -> Outcome:
+    """Train from the folder's newest checkpoint, or from the start, on all processes.
+
+    `batches(start, stop)` yields this process's passes for those steps. On return the learner is
+    on the device with whole float32 weights.
+    """
+    check_optimizer(learner, optimizer, processes)
+    precision = choose_precision(train.precision, processes.device)
+    schedules = Schedules(optimizer, teacher, split.size, total_steps)
+    skips = SkipCount(scales_loss=precision == "fp16")
+    recorder = Recorder(folder, place(learner, skips, processes.device), processes, precision)
+    step, seconds = recorder.restore_modules()
+    if step >= total_steps:
+        return Outcome(step, True, int(skips.total), seconds)
+    if step:
+        logger.info(f"Continuing from step {step} of {total_steps}.")
+
+    with ExitStack() as stack:
+        stop_requested = stack.enter_context(stop_requests())
+        strategy = stack.enter_context(
+            strategy_for(
+                learner,
+                optimizer,
+                processes=processes,
+                split=split,
+                precision=precision,
+                total_steps=total_steps,
+            )
+        )
+        stack.enter_context(recorder.recording(strategy, train.keep_checkpoints))
+        display = stack.enter_context(closing(Display(step, total_steps, processes.is_main)))
+        take_step = Stepper(
+            learner, strategy, schedules, skips, split=split, precision=precision, seed=seed
+        )
+        watch = SkipWatch(skips, train.max_skipped_steps, total_steps, precision)
+        pace = Pace(processes, split.size, seconds)
+        due = [monitor for monitor in monitors if step == 0 and monitor.due(0, total_steps)]
+        at_start = _observe(due, 0, strategy, display)
+        stream = batches(step, total_steps)
+        stack.callback(getattr(stream, "close", lambda: None))
+
+        stopping = save_owed = False
+        while step < total_steps and not stopping:
+            step += 1
+            last = step == total_steps
+            due = [monitor for monitor in monitors if monitor.due(step, total_steps)]
+            logged = step % train.log_every == 0 or step == 1 or last or bool(due)
+            save_owed |= step % train.checkpoint_every == 0
+            with pace.step(then_pause=logged or save_owed):
+                result = take_step(step - 1, pace.take(stream, split.accumulation))
+                stopping = stop_requested()
+            if logged:
+                record = _figures(result, schedules, step - 1, learner) | watch.figures()
+                record |= pace.read() | learner.health(step / total_steps)
+                display.note(record)
+                record |= _observe(due, step, strategy, display)
+                recorder.log(step, record, at_start if step == 1 else {})
+            display.advance(step)
+            if logged or save_owed or stopping:
+                healthy = watch.check(step)
+                # A checkpoint amid faulty steps would push a good one out, so it waits.
+                if (save_owed and healthy) or stopping or last:
+                    recorder.save(step, pace.seconds)
+                    save_owed = False
+
+    if step < total_steps and processes.is_main:
+        logger.warning(
+            f"Stopped after step {step} of {total_steps}, and saved. To continue, give the same "
+            f"command again, with --out {shlex.quote(str(folder.path))}"
+        )
+    return Outcome(step, step == total_steps, int(skips.total), pace.seconds)
+
+
+def _figures(
+    result: StepResult, schedules: Schedules, step: int, learner: Learner
+) -> dict[str, float]:
+    figures = {
+        "loss": result.loss.item(),
+        "grad_norm": result.grad_norm.item(),
+        "lr": schedules.lr(step),
+        "weight_decay": schedules.weight_decay(step),
+    }
+    if learner.teacher is not None:
+        figures["teacher_momentum"] = schedules.momentum(step)
+    return figures
+
+
+def _observe(
+    monitors: Sequence[Monitor], step: int, strategy: Strategy, display: Display
+) -> dict[str, float]:
+    if not monitors:
+        return {}
+    with strategy.whole():
+        figures = {name: value for monitor in monitors for name, value in monitor(step).items()}
+    display.announce(step, figures)
+    return figures

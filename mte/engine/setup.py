@@ -1,0 +1,65 @@
+"""Readies a learner for training under the launcher at hand, and leaves it ordinary afterwards."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import nn
+
+from mte.core.batch import BatchSplit
+from mte.core.learner import Learner
+from mte.engine.config import OptimizerConfig, Precision
+from mte.engine.groups import trained_parameters
+from mte.engine.launch import Processes
+from mte.engine.optimizer import build_optimizer
+from mte.engine.replicated import Replicated
+from mte.engine.shared_batchnorm import shared_batch_norm
+from mte.engine.skipping import SkipCount
+from mte.engine.stepper import learner_networks
+from mte.engine.strategy import Autocast, Strategy
+from mte.engine.zero import zero_strategy
+
+
+def place(learner: Learner, skips: SkipCount, device: torch.device) -> nn.Module:
+    """Moves all that a checkpoint holds, besides the optimiser, to `device` as one module."""
+    modules = nn.ModuleDict({"student": learner.student, "state": learner.state, "skips": skips})
+    if learner.teacher is not None:
+        modules["teacher"] = learner.teacher
+    modules.to(device)
+    # Fused kernels and flat shards pair elements by their order in memory.
+    for tensor in (*modules.parameters(), *modules.buffers()):
+        tensor.data = tensor.data.contiguous()
+    for parameter in modules.parameters():
+        parameter.data = parameter.data.float()
+    return modules
+
+
+@contextmanager
+def strategy_for(
+    learner: Learner,
+    config: OptimizerConfig,
+    *,
+    processes: Processes,
+    split: BatchSplit,
+    precision: Precision,
+    total_steps: int,
+) -> Iterator[Strategy]:
+    trained = trained_parameters(learner, config, total_steps)
+    optimizer = build_optimizer(trained, config)
+    model = Autocast(learner.student.train(), precision, processes.device)
+    with ExitStack() as undo:
+        for parameter in set(model.parameters()) - {entry.parameter for entry in trained}:
+            undo.callback(parameter.requires_grad_, parameter.requires_grad)
+            parameter.requires_grad_(False)
+        undo.enter_context(shared_batch_norm(learner_networks(learner)))
+        # Steps seed the global generators, which are the caller's.
+        gpus = [processes.device] if processes.device.type == "cuda" else []
+        undo.enter_context(torch.random.fork_rng(gpus))
+        strategy: Strategy
+        if processes.deepspeed:
+            units = learner.sharding_units()
+            strategy = zero_strategy(model, trained, optimizer, processes, split, units)
+        else:
+            strategy = Replicated(model, trained, optimizer, processes)
+        yield strategy
+        strategy.close()  # not after an error: it needs all processes

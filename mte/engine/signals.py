@@ -1,0 +1,43 @@
+"""Turns SIGTERM, SIGUSR1 and Ctrl-C into a request to stop after the current step."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+import torch
+import torch.distributed as dist
+
+from mte.core.collectives import process_count
+from mte.engine.launch import host_group
+
+_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1")]
+
+
+@contextmanager
+def stop_requests() -> Iterator[Callable[[], bool]]:
+    """Yields a function for all processes to call together: has any one been asked to stop?"""
+    received: set[int] = set()
+    owner = os.getpid()  # forked loader workers inherit the handler
+
+    def note(number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and number in received and os.getpid() == owner:
+            raise KeyboardInterrupt  # a second Ctrl-C does not wait
+        received.add(number)
+
+    def requested() -> bool:
+        if process_count() == 1:
+            return bool(received)
+        count = torch.tensor(len(received))
+        dist.all_reduce(count, group=host_group())
+        return bool(count)
+
+    handled = _SIGNALS if threading.current_thread() is threading.main_thread() else []
+    previous = {number: signal.signal(number, note) for number in handled}
+    try:
+        yield requested
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,0 +1,84 @@
+"""One optimiser step. Without DeepSpeed, nothing in it waits for the device."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mte.core.batch import Batch, BatchSplit
+from mte.core.collectives import mean_over_processes
+from mte.core.learner import Learner
+from mte.core.randomness import derive_seed
+from mte.engine.clipping import Clipper
+from mte.engine.config import Precision
+from mte.engine.optimizer import prepare_step
+from mte.engine.precision import autocast
+from mte.engine.schedules import Schedules
+from mte.engine.skipping import BufferUndo, SkipCount
+from mte.engine.strategy import Strategy
+from mte.engine.teacher import TeacherAverage
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: Tensor  # the mean over the global batch
+    grad_norm: Tensor  # before clipping
+
+
+class Stepper:
+    def __init__(
+        self,
+        learner: Learner,
+        strategy: Strategy,
+        schedules: Schedules,
+        skips: SkipCount,
+        *,
+        split: BatchSplit,
+        precision: Precision,
+        seed: int,
+    ) -> None:
+        self._learner, self._strategy, self._schedules = learner, strategy, schedules
+        self._skips, self._passes = skips, split.accumulation
+        self._precision, self._seed = precision, seed
+        self._clip = Clipper(strategy, schedules.optimizer)
+        self._buffers = BufferUndo(learner_networks(learner))
+        self._average = None
+        if learner.teacher is not None:
+            self._average = TeacherAverage(learner.teacher, learner.student, strategy.trained)
+
+    def __call__(self, step: int, batches: Iterable[Batch]) -> StepResult:
+        """`step` counts the steps before this one, and `batches` are its passes."""
+        strategy, schedules, skips = self._strategy, self._schedules, self._skips
+        self._buffers.remember()
+        weight = (1 if skips.loss_scale is None else skips.loss_scale) / self._passes
+        losses = []
+        for index, batch in zip(range(self._passes), batches, strict=True):
+            self._seed_generators(step, batch)
+            with autocast(self._precision, strategy.device):
+                targets = self._learner.targets(batch, step / schedules.total_steps)
+            losses.append(strategy.accumulate(batch, targets, weight, index == self._passes - 1))
+        loss = mean_over_processes(torch.stack(losses).mean())
+        grad_norm = self._clip(step, skips.loss_scale)
+        keep = skips.judge(loss, grad_norm)
+
+        prepare_step(
+            strategy.optimizer, step, schedules.lr(step), schedules.weight_decay(step), keep
+        )
+        strategy.step()
+        if self._average is not None:
+            self._average.update(strategy, schedules.momentum(step), keep)
+        self._learner.commit(keep)
+        self._buffers.undo_unless(keep)
+        return StepResult(loss, grad_norm)
+
+    def _seed_generators(self, step: int, batch: Batch) -> None:
+        """Drop-path and dropout then replay after a resume, and differ between processes."""
+        seed = derive_seed(self._seed, "pass", step, batch.places.start)
+        torch.default_generator.manual_seed(seed)
+        if self._strategy.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+
+def learner_networks(learner: Learner) -> list[torch.nn.Module]:
+    return [learner.student] if learner.teacher is None else [learner.student, learner.teacher]
