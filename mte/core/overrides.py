@@ -1,6 +1,7 @@
 """Reads YAML files and `key=value` arguments into nested mappings."""
 
 from collections.abc import Iterable, Mapping
+from io import StringIO
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -27,6 +28,15 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict | None):
         raise UserError(f"{path} must hold lines of the form 'key: value'.")
     return _nest(values or {})
+
+
+def to_yaml(values: Mapping[str, Any]) -> str:
+    """Text that `read_yaml` reads back, with keys in their given order."""
+    yaml, text = YAML(typ="safe", pure=True), StringIO()
+    yaml.default_flow_style = False
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.dump(dict(values), text)
+    return text.getvalue()
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Tells a collapsed run from a healthy one without labels. The loss cannot: it misleads both ways."""
+"""Tells a collapsed run from a healthy one without labels. The loss misleads both ways."""
 
 import logging
 from collections import Counter

@@ -1,0 +1,37 @@
+"""The `mte` command. Command modules import heavy libraries only once they are called."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from mte.cli import embed, evaluate, export, inspect, predict, pretrain, recipes
+from mte.cli.console import show_messages
+from mte.core.errors import UserError
+
+app = typer.Typer(
+    help="Self-supervised pretraining of vision backbones with Multi-Token Enhancing.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("pretrain")(pretrain.command)
+app.command("recipes")(recipes.command)
+app.command("inspect")(inspect.command)
+app.command("eval")(evaluate.command)
+app.command("embed")(embed.command)
+app.command("predict")(predict.command)
+app.command("export")(export.command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run one command and exit: with status 2 and no traceback if the user can mend the cause."""
+    show_messages(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
+    try:
+        app(arguments, prog_name="mte")
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,138 @@
+"""The one way from a recipe into the training loop."""
+
+import hashlib
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from mte import __version__
+from mte.core.collectives import gather_objects
+from mte.core.config import flatten, operational_keys
+from mte.data.sources import Source
+from mte.engine.launch import on_main, start_processes
+from mte.engine.loop import Outcome, train
+from mte.engine.run_folder import RunFolder
+from mte.workflows.assembly import Assembly, assemble
+from mte.workflows.backbone import resolved_spec
+from mte.workflows.encoder import Encoder
+from mte.workflows.learner import ObjectiveLearner
+from mte.workflows.recipe import Recipe, recipe_values
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainedRun:
+    learner: ObjectiveLearner
+    encoder: Encoder
+    classes: tuple[str, ...] | None
+    summary: dict[str, Any]  # its `finished` is false if a signal stopped the run
+
+
+def train_recipe(
+    recipe: Recipe,
+    out: str | os.PathLike[str],
+    *,
+    start: Encoder | None = None,
+    source: Source | None = None,
+) -> TrainedRun:
+    """Train, or continue what `out` holds. `start` and `source` are as in `assemble`."""
+    processes = start_processes(recipe.train.device)
+    run = assemble(recipe, processes, start, source)
+    learner = run.learner
+    with run_folder(run, out, starts_from_weights=start is not None) as folder:
+        logger.info(
+            "Training %s %s MTE on %s images: %s steps of %d, on %d × %s.",
+            recipe.objective["name"],
+            "with" if recipe.mte.enabled else "without",
+            f"{len(run.source):,}",
+            f"{run.total_steps:,}",
+            run.split.size,
+            processes.count,
+            processes.device.type,
+        )
+        outcome = train(
+            learner,
+            run.loader.batches,
+            folder,
+            processes=processes,
+            split=run.split,
+            total_steps=run.total_steps,
+            seed=recipe.seed,
+            train=recipe.train,
+            optimizer=recipe.optimizer,
+            teacher=recipe.teacher,
+            monitors=[] if run.knn is None else [_Knn(run)],
+        )
+        encoder = Encoder(learner.evaluated_backbone(), run.start.spec, run.start.preprocessing)
+        summary = _summarise(run, outcome, on_main(folder.read_metrics))
+        if outcome.finished:
+            on_main(lambda: encoder.save(folder.path / "backbone"))
+            folder.write_summary(summary)
+    return TrainedRun(learner, encoder, run.source.classes, summary)
+
+
+def run_folder(
+    run: Assembly, out: str | os.PathLike[str], starts_from_weights: bool = False
+) -> RunFolder:
+    """The folder, with the resolved recipe and all that decides this run's result."""
+    spec = resolved_spec(run.start.spec)
+    backbone = spec.backbone.model_copy(update={"weights": run.recipe.backbone.weights})
+    config = recipe_values(
+        run.recipe.model_copy(update={"backbone": backbone, "position": spec.position})
+    )
+    free = {*operational_keys(Recipe), "data.val", "backbone.weights"}
+    identity = {key: value for key, value in flatten(config).items() if key not in free}
+    identity["data.train"] = f"{len(run.source)} images, fingerprint {run.source.fingerprint}"
+    if starts_from_weights or backbone.weights is not None:
+        identity["backbone.weights"] = f"fingerprint {_fingerprint(run.start.backbone)}"
+    if run.learner.couples_images():
+        identity["accumulation (from train.device_batch_size)"] = run.split.accumulation
+    return RunFolder(Path(out), config, identity)
+
+
+@dataclass(frozen=True)
+class _Knn:
+    run: Assembly
+
+    def due(self, step: int, total_steps: int) -> bool:
+        return self.run.recipe.monitor.due(step, total_steps)
+
+    def __call__(self, step: int) -> dict[str, float]:
+        assert self.run.knn is not None
+        return {"knn": self.run.knn(self.run.learner.evaluated_backbone())}
+
+
+def _summarise(run: Assembly, outcome: Outcome, records: list[dict[str, Any]]) -> dict[str, Any]:
+    summary: dict[str, Any] = {
+        "mte_version": __version__,
+        "finished": outcome.finished,
+        "steps": outcome.step,
+        "skipped_steps": outcome.skipped,
+        "seconds": round(outcome.seconds, 1),
+        "images": len(run.source),
+        "classes": None if run.source.classes is None else len(run.source.classes),
+        "unreadable": sorted(set().union(*gather_objects(run.loader.unreadable))),
+        "parameters": sum(p.numel() for p in run.start.backbone.parameters()),
+    }
+    if outcome.finished and run.knn is not None:
+        if "knn_start" in records[0]:
+            summary["knn_start"] = records[0]["knn_start"]
+        # Absent if `data.val` was added to a run that had already ended.
+        summary["knn_end"] = records[-1].get("knn") or _Knn(run)(outcome.step)["knn"]
+        summary["knn_pixels"] = run.knn.pixel_score()
+    return summary
+
+
+def _fingerprint(module: nn.Module) -> str:
+    """Leaves out position tables, whose resizing rounds differently on other hardware."""
+    digest = hashlib.blake2b(digest_size=8)
+    for name, tensor in module.state_dict().items():
+        if not name.startswith("position."):
+            digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy())
+    return digest.hexdigest()

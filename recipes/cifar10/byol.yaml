@@ -1,0 +1,3 @@
+# BYOL on CIFAR-10, in minutes on a CPU
+base: _shared.yaml
+objective: {name: byol, hidden_dim: 128, output_dim: 64}

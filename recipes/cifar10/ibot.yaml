@@ -1,0 +1,3 @@
+# iBOT on CIFAR-10, in minutes on a CPU
+base: cifar10/dino
+objective: {name: ibot}

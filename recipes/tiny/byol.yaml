@@ -1,0 +1,3 @@
+# BYOL for trying a set-up in seconds
+base: _shared.yaml
+objective: {name: byol, hidden_dim: 64, output_dim: 16}

@@ -1,0 +1,3 @@
+# iBOT for trying a set-up in seconds
+base: tiny/dino
+objective: {name: ibot}

@@ -1,0 +1,82 @@
+"""Stacked heads against ten heads made of torch's own layers."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
+
+from mte.core.objective import Setting
+from mte.objectives import find_objective
+from mte.objectives.stacked import StackedBatchNorm, StackedLinear
+
+COPIES, DIM = 10, 6
+MLP = {"hidden_dim": 7, "output_dim": 4}
+PROTOTYPES = {"name": "dino", "hidden_dim": 7, "bottleneck_dim": 4, "prototypes": 9}
+OBJECTIVES = {
+    "mocov3": {"name": "mocov3", **MLP},
+    "byol": {"name": "byol", **MLP},
+    "dino": PROTOTYPES,
+    "dino with gain": PROTOTYPES | {"learn_gain": True},
+    "supervised": {"name": "supervised"},
+}
+
+
+class Normalise(nn.Module):
+    def forward(self, x):
+        return F.normalize(x, dim=-1)
+
+
+def stacked_head(section, copies=COPIES):
+    objective_type, config = find_objective(section)
+    head = objective_type(config, Setting(DIM, 5, 0)).head(copies).double()
+    for parameter in head.parameters():
+        parameter.data += 0.3 * torch.randn_like(parameter)
+    return head
+
+
+def plain_layer(layer, copy):
+    if isinstance(layer, StackedLinear):
+        plain = nn.Linear(layer.weight.shape[2], layer.weight.shape[1], layer.bias is not None)
+    elif isinstance(layer, StackedBatchNorm):
+        affine = layer.weight is not None
+        plain = nn.BatchNorm1d(layer.weight.shape[1] if affine else 4, affine=affine)
+    else:
+        return layer
+    for name, parameter in plain.double().named_parameters():
+        parameter.data = getattr(layer, name)[copy].detach().clone()
+    return plain
+
+
+def separate_head(head, copy):
+    if isinstance(head, StackedLinear):
+        return plain_layer(head, copy)
+    if isinstance(head, nn.Sequential):
+        return nn.Sequential(*(plain_layer(layer, copy) for layer in head))
+    prototypes, own = head.prototypes, copy % head.prototypes.copies
+    last = weight_norm(nn.Linear(4, 9, bias=False).double())
+    gain, direction = last.parametrizations.weight.parameters()
+    direction.data = prototypes.weight[own].detach().T.clone()
+    if prototypes.gain is None:
+        gain.requires_grad_(False).fill_(1)
+    else:
+        gain.data = prototypes.gain[own].detach().T.clone()
+    return nn.Sequential(*(plain_layer(layer, copy) for layer in head.mlp), Normalise(), last)
+
+
+def mean_of_separate(heads, x):
+    outputs = [torch.stack([head(view) for view in x[i]]) for i, head in enumerate(heads)]
+    return torch.stack(outputs).mean(0)
+
+
+@pytest.mark.parametrize(("copies", "batch"), [(COPIES, 5), (1, 5), (1, 3)])
+@pytest.mark.parametrize(
+    "section", [*OBJECTIVES.values(), PROTOTYPES | {"shared_prototypes": True}], ids=str
+)
+def test_value_and_gradient(section, copies, batch):
+    head = stacked_head(section, copies)
+    x = torch.randn(copies, 1 if batch == 3 else 2, batch, DIM).double().requires_grad_()
+    fast, literal = head(x), mean_of_separate([separate_head(head, i) for i in range(copies)], x)
+    torch.testing.assert_close(fast, literal)
+    direction = torch.randn_like(fast)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, direction) for y in (fast, literal)))
