@@ -6,14 +6,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mte.backbones.weights.files import read_folder_tensors, read_json
+from mte.backbones.weights.files import check_version, read_folder_tensors, read_json
 from mte.backbones.weights.strict import load_strictly
-from mte.core.backbone import Backbone
+from mte.core.backbone import Backbone, Size
 from mte.core.config import parse_config
 from mte.core.errors import UserError
+from mte.core.position import Variance
 from mte.core.preprocessing import Preprocessing
 from mte.export.staging import staged, write_json, write_tensors
-from mte.workflows.backbone import BackboneSpec, build_backbone, resolved_spec
+from mte.workflows.backbone import BackboneSpec, build_backbone, resize_backbone, resolved_spec
 
 FORMAT = "mte-backbone"
 FORMAT_VERSION = 1
@@ -31,6 +32,16 @@ class Encoder(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.backbone(images)
+
+    def forward_intermediates(self, images: Tensor, *arguments: Any, **options: Any) -> Any:
+        """Intermediate feature maps, with the arguments and the result of timm's method."""
+        backbone: Any = self.backbone
+        if not hasattr(backbone, "forward_intermediates"):
+            raise UserError(
+                f"{type(backbone).__name__} gives no intermediate maps. Define "
+                "forward_intermediates on it, or use backbone.encode(images).patches for the last."
+            )
+        return backbone.forward_intermediates(images, *arguments, **options)
 
     def preprocess(self, image: Any) -> Tensor:
         """A file or an image as this encoder's input, (channels, height, width)."""
@@ -52,17 +63,21 @@ class Encoder(nn.Module):
             write_json(new / "config.json", config)
 
 
+def resize_encoder(encoder: Encoder, image_size: Size, variance: Variance = "off") -> Encoder:
+    """An encoder whose position tables and preprocessing are for `image_size`."""
+    backbone, spec = encoder.backbone, encoder.spec
+    if image_size != spec.image_size:
+        backbone, spec = resize_backbone(backbone, spec, image_size, variance)
+    preprocessing = encoder.preprocessing.model_copy(update={"image_size": image_size})
+    return Encoder(backbone, spec, preprocessing)
+
+
 def read_encoder(folder: Path) -> Encoder:
     """The encoder that `Encoder.save` wrote."""
     path = folder / "config.json"
     config = read_json(path)
-    version = config.pop("format_version", None)
-    if version != FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {version}, and this version of mte reads "
-            f"{FORMAT_VERSION}. Upgrade mte-pretrain."
-        )
-    del config["format"]
+    check_version(config, FORMAT_VERSION, path)
+    del config["format"], config["format_version"]
     try:
         stored = config.pop("preprocessing", {})
         preprocessing = parse_config(Preprocessing, stored, "preprocessing")

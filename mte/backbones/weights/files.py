@@ -6,6 +6,7 @@ import pickle
 import re
 import warnings
 from collections import OrderedDict
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -35,6 +36,15 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold a JSON object. Restore or mend it.")
     return values
+
+
+def check_version(record: Mapping[str, Any], known: int, path: Path) -> None:
+    version = record.get("format_version")
+    if version not in range(1, known + 1):
+        raise UserError(
+            f"{path} has format version {version}, and this version of mte reads up to {known}. "
+            "Upgrade mte-pretrain."
+        )
 
 
 def read_folder_tensors(folder: Path) -> dict[str, Tensor]:

@@ -1,0 +1,62 @@
+"""An ONNX graph with a dynamic batch."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import Dim
+
+from mte.export.manifest import KEY
+from mte.export.subject import GraphFormat, Subject, Usage
+from mte.export.to_pt2 import trace, untraceable
+
+_OPSET = 18
+_MOST_BYTES = 2 * 10**9  # a protobuf message holds 2 GiB, and the graph needs some of it
+
+
+class Onnx(GraphFormat):
+    name = "onnx"
+    requires = ("onnx", "onnxruntime", "onnxscript")
+
+    def obstacle(self, subject: Subject) -> str | None:
+        size = sum(tensor.nbytes for tensor in subject.backbone.state_dict().values())
+        return "more than 2 GB of weights" if size > _MOST_BYTES else None
+
+    def write(self, subject: Subject, folder: Path, record: Mapping[str, Any]) -> dict[str, Any]:
+        # onnxruntime, which checks the result, otherwise reports its use over the network.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        try:
+            program = torch.onnx.export(
+                trace(subject),
+                input_names=["images"],
+                output_names=["features"],
+                dynamic_shapes=({0: Dim("batch")},),
+                opset_version=_OPSET,
+                verbose=False,
+            )
+        except torch.onnx.OnnxExporterError as error:
+            raise untraceable(subject, "The ONNX exporter", error) from None
+        assert program is not None
+        program.model.metadata_props[KEY] = json.dumps(record)
+        program.save(folder / "model.onnx", external_data=False)
+        return {}
+
+    def usage(self, subject: Subject, path: Path) -> Usage:
+        return Usage(
+            "import onnxruntime",
+            f"model = onnxruntime.InferenceSession({str(path)!r})",
+            '(features,) = model.run(None, {"images": images})',
+        )
+
+    def holds_record(self, path: Path) -> bool:
+        import onnx
+        from google.protobuf.message import DecodeError
+
+        try:
+            model = onnx.load(path, format="protobuf", load_external_data=False)
+        except DecodeError:
+            return False
+        return any(entry.key == KEY for entry in model.metadata_props)

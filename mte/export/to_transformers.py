@@ -1,0 +1,112 @@
+"""A folder for transformers' `AutoModel`, as a ViT or as a DINOv2 model."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL.Image import Resampling
+from torch import Tensor
+
+from mte.backbones.config import BackboneConfig
+from mte.backbones.weights.transformers_names import to_transformers_names
+from mte.core.preprocessing import Preprocessing
+from mte.export.staging import write_json, write_tensors
+from mte.export.subject import Format, Subject, Usage
+
+_CLASSES = {
+    "vit": "ViTModel",
+    "dinov2": "Dinov2Model",
+    "dinov2_with_registers": "Dinov2WithRegistersModel",
+}
+
+
+class Transformers(Format):
+    name = "transformers"
+    requires = ("transformers",)
+
+    def obstacle(self, subject: Subject) -> str | None:
+        if reason := subject.why_not_a_stock_vit():
+            return reason
+        if subject.backbone.pool != "cls":
+            return "a ViT without a class token"
+        if _model_type(subject.config) != "vit":
+            if subject.image_size[0] != subject.image_size[1]:
+                return "LayerScale or registers at an image size that is not square"
+            if not subject.config.mlp_ratio.is_integer():
+                return "LayerScale or registers with an mlp_ratio that is not a whole number"
+        return None
+
+    def write(self, subject: Subject, folder: Path, record: Mapping[str, Any]) -> dict[str, Any]:
+        config, (height, width) = subject.config, subject.image_size
+        model_type, tensors = _model_type(config), subject.stock_vit_tensors()
+        own: dict[str, Any] = {"intermediate_size": int(config.dim * config.mlp_ratio)}
+        if model_type != "vit":
+            tensors = _as_dinov2(tensors, config)
+            own = {
+                "mlp_ratio": int(config.mlp_ratio),
+                "layerscale_value": config.layer_scale or 1.0,
+            }
+            own |= {"num_register_tokens": config.registers} if config.registers else {}
+        write_tensors(folder / "model.safetensors", to_transformers_names(tensors, model_type))
+        write_json(folder / "preprocessor_config.json", _processor(subject.preprocessing))
+        return {
+            "architectures": [_CLASSES[model_type]],
+            "model_type": model_type,
+            "image_size": height if height == width else [height, width],
+            "num_channels": subject.preprocessing.channels,
+            "patch_size": config.patch_size,
+            "hidden_size": config.dim,
+            "num_hidden_layers": config.depth,
+            "num_attention_heads": config.heads,
+            "hidden_act": "gelu",
+            "layer_norm_eps": config.norm_eps,
+            "qkv_bias": True,
+            **own,
+        }
+
+    def usage(self, subject: Subject, path: Path) -> Usage:
+        # A ViT's pooler is a trained layer that these weights do not have.
+        no_pooler = ", add_pooling_layer=False" if _model_type(subject.config) == "vit" else ""
+        return Usage(
+            "import torch\nfrom transformers import AutoModel",
+            f"model = AutoModel.from_pretrained({str(path)!r}{no_pooler})",
+            "features = model(torch.from_numpy(images)).last_hidden_state[:, 0]",
+        )
+
+
+def _model_type(config: BackboneConfig) -> str:
+    if config.registers:
+        return "dinov2_with_registers"
+    return "dinov2" if config.layer_scale else "vit"
+
+
+def _as_dinov2(tensors: dict[str, Tensor], config: BackboneConfig) -> dict[str, Tensor]:
+    """DINOv2 always has LayerScale and a mask token, and gives its registers no position."""
+    gains = (f"blocks.{block}.ls{n}.gamma" for block in range(config.depth) for n in (1, 2))
+    tensors = {name: torch.ones(config.dim) for name in gains} | tensors
+    tensors["embeddings.mask_token"] = torch.zeros(1, config.dim)
+    if config.registers:
+        cls, registers, patches = tensors["pos_embed"].tensor_split([1, 1 + config.registers], 1)
+        tensors["pos_embed"] = torch.cat([cls, patches], 1)
+        tensors["reg_token"] = tensors["reg_token"] + registers
+    return tensors
+
+
+def _processor(preprocessing: Preprocessing) -> dict[str, Any]:
+    height, width = preprocessing.image_size
+    rows, columns = (max(side, int(side / preprocessing.crop_fraction)) for side in (height, width))
+    return {
+        "image_processor_type": "BitImageProcessor",
+        "do_convert_rgb": preprocessing.channels == 3,
+        "do_resize": True,
+        "size": {"shortest_edge": rows} if rows == columns else {"height": rows, "width": columns},
+        "resample": int(Resampling[preprocessing.interpolation.upper()]),
+        "do_center_crop": True,
+        "crop_size": {"height": height, "width": width},
+        "do_rescale": True,
+        "rescale_factor": 1 / 255,
+        "do_normalize": True,
+        "image_mean": preprocessing.mean,
+        "image_std": preprocessing.std,
+    }

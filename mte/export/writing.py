@@ -1,0 +1,98 @@
+"""Chooses a format, guards the destination, and keeps an export only once it has been checked."""
+
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+from mte.core.errors import UserError, suggest
+from mte.export import manifest
+from mte.export.card import model_card, snippet
+from mte.export.check import largest_difference
+from mte.export.staging import staged, write_json
+from mte.export.subject import Format, GraphFormat, Subject
+from mte.export.to_onnx import Onnx
+from mte.export.to_pt2 import Pt2
+from mte.export.to_timm import Timm
+from mte.export.to_transformers import Transformers
+
+FORMATS = {format.name: format for format in (Timm(), Transformers(), Onnx(), Pt2())}
+_FILE_ENDINGS = (".onnx", ".pt2", ".pt", ".pth", ".bin", ".safetensors")
+
+
+def choose_format(name: str) -> Format:
+    if name not in FORMATS:
+        raise UserError(f"There is no export format '{name}'. {suggest(name, FORMATS)}")
+    if missing := [module for module in FORMATS[name].requires if find_spec(module) is None]:
+        raise UserError(
+            f"The {name} export needs {', '.join(missing)}. Run: pip install 'mte-pretrain[{name}]'"
+        )
+    return FORMATS[name]
+
+
+def check_destination(out: Path, format: Format) -> None:
+    """Only an empty folder or an earlier export, unchanged since, may be replaced."""
+    if isinstance(format, GraphFormat) and _is_one_file(out, format):
+        replaceable = out.is_file() and format.holds_record(out)
+    elif out.suffix in _FILE_ENDINGS:
+        one_file = f", or one file ending in .{format.name}" * isinstance(format, GraphFormat)
+        raise UserError(f"The {format.name} export is a folder{one_file}. Rename {out} to suit.")
+    else:
+        replaceable = out.is_dir() and (not any(out.iterdir()) or manifest.is_untouched_export(out))
+    if os.path.lexists(out) and not replaceable:
+        raise UserError(
+            f"{out} exists and is not an earlier export, or has been changed since. "
+            "Choose another --out, or remove it."
+        )
+    if out.resolve() == Path.cwd().resolve():
+        raise UserError("An export cannot replace the working folder. Give --out a new folder.")
+
+
+def write_export(subject: Subject, format: Format, out: Path) -> tuple[str, float]:
+    """The snippet that loads it, and how far its features are from the backbone's."""
+    if obstacle := format.obstacle(subject):
+        able = [name for name, other in FORMATS.items() if other.obstacle(subject) is None]
+        raise UserError(
+            f"The {format.name} format cannot express {obstacle}. Use --format {' or '.join(able)}."
+        )
+    one_file = _is_one_file(out, format)
+    graph = f"model.{format.name}" if isinstance(format, GraphFormat) else ""
+
+    def code(path: Path) -> str:
+        return snippet(format.usage(subject, path), subject.preprocessing)
+
+    # The card travels, so it names the export as it is seen from the folder that holds it.
+    inside = "" if one_file else graph
+    card = model_card(subject, format.name, code(Path(out.name) / inside))
+    record = manifest.describe(subject, format.name)
+    with staged(out) as new, _quietly():
+        folder = new.with_name(f"{new.name}.parts") if one_file else new
+        folder.mkdir()
+        config = format.write(subject, folder, record | {"card": card})
+        (folder / "README.md").write_text(card, encoding="utf-8")
+        record["sha256"] = manifest.digests(folder)
+        write_json(folder / "config.json", config | {manifest.KEY: record})
+        difference = largest_difference(subject, format.usage(subject, folder / graph), format.name)
+        check_destination(out, format)  # again, as tracing may have taken minutes
+        if one_file:
+            (folder / graph).rename(new)
+    return code(out.absolute() / inside), difference
+
+
+def _is_one_file(out: Path, format: Format) -> bool:
+    return isinstance(format, GraphFormat) and out.suffix == f".{format.name}"
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporters warn about their own internals; the comparison is what tells."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
