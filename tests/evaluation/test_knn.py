@@ -54,6 +54,7 @@ def test_neighbours_in_one_group_or_past_the_last_group_are_found():
     assert sorted(nearest_neighbours(bank, query, 5, CPU)[1][0].tolist()) == planted
 
 
+@pytest.mark.filterwarnings("ignore:The number of unique classes")
 @pytest.mark.parametrize(("classes", "bank_size"), [(2, 6), (1001, 1500)])
 def test_any_class_count_with_k_above_the_bank(classes, bank_size):
     bank, queries = torch.randn(bank_size, 8), torch.randn(30, 8)

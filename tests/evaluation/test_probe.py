@@ -88,7 +88,7 @@ def test_a_winner_at_the_edge_gets_a_warning_and_one_inside_does_not(caplog):
 
 
 def test_1001_classes_of_one_image_each(caplog):
-    features, labels = torch.randn(1001, 32), torch.arange(1001)
+    features, labels = torch.randn(1001, 64), torch.arange(1001)
     probe = fit(features, labels, rates=(1.0,), train={"steps": 12})
     assert score(probe, features, labels) > 99
     assert "No training image can be held out" in caplog.text

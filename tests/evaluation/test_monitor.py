@@ -1,0 +1,78 @@
+import copy
+
+import pytest
+import torch
+
+import mte
+from mte.data.sources import open_source
+from mte.evaluation.monitor import KnnMonitor, MonitorConfig
+
+TRAIN, TEST = (f"builtin:fashion-mnist#{split}" for split in ("train", "test"))
+
+
+@pytest.fixture(scope="module")
+def fashion():
+    return open_source(TRAIN).subset(range(300)), open_source(TEST).subset(range(200))
+
+
+def test_without_limits_it_equals_the_evaluator_at_every_call(
+    fashion, make_encoder, device, tmp_path
+):
+    encoders = [make_encoder(28, 1, seed, patch_size=14, pool="mean") for seed in (0, 1)]
+    monitor = KnnMonitor(*fashion, encoders[0].preprocessing, MonitorConfig(), device=device)
+    scores = []
+    for encoder in encoders:
+        encoder.save(tmp_path)
+        scores.append(mte.evaluate("knn", tmp_path, train=fashion[0], test=fashion[1])["top1"])
+        assert monitor(encoder.backbone.to(device)) == scores[-1]
+    assert scores[0] != scores[1]
+    keys = ["data.mean=0.5", "data.std=0.25"]
+    pixels = mte.evaluate("knn", "pixels", keys, train=fashion[0], test=fashion[1])
+    assert monitor.pixel_score() == pixels["top1"] > 60
+
+
+def test_limits_choose_the_same_images_every_time(fashion, make_encoder, device):
+    seen = []
+
+    def spy(images):
+        seen.append(images.cpu())
+        return images.flatten(1)
+
+    config, preprocessing = MonitorConfig(bank=50, queries=30), make_encoder(28, 1).preprocessing
+    for _ in range(2):
+        KnnMonitor(*fashion, preprocessing, config, device=device)(spy)
+    assert [len(images) for images in seen] == [50, 30, 50, 30]
+    assert torch.equal(torch.cat(seen[:2]), torch.cat(seen[2:]))
+
+
+def test_modes_statistics_and_randomness_are_left_as_found(colours, make_encoder, device):
+    encoder = make_encoder(stem="conv", drop_path=0.5)
+    backbone = encoder.backbone.to(device).train()
+    backbone.repeated_blocks()[0].eval()
+    modes, state = [m.training for m in backbone.modules()], copy.deepcopy(backbone.state_dict())
+    assert any("running_mean" in name for name in state)
+    sources = map(open_source, colours.values())
+    monitor = KnnMonitor(*sources, encoder.preprocessing, MonitorConfig(), device=device)
+    generator = torch.get_rng_state()
+    monitor(backbone)
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert [module.training for module in backbone.modules()] == modes
+    torch.testing.assert_close(backbone.state_dict(), state, rtol=0, atol=0)
+
+
+def test_unlabelled_training_images_leave_the_bank_to_the_validation_set(
+    colours, make_encoder, device
+):
+    unlabelled, val = open_source(colours["test"] / "red"), open_source(colours["train"])
+    preprocessing = make_encoder().preprocessing
+    monitor = KnnMonitor(unlabelled, val, preprocessing, MonitorConfig(), device=device)
+    sizes = []
+    assert monitor(lambda images: sizes.append(len(images)) or images.flatten(1)) == 100
+    assert sizes == [29, 7]
+
+
+@pytest.mark.parametrize(
+    ("every", "steps"), [(None, [0, 3, 6, 9, 10]), (0, [0, 10]), (4, [0, 4, 8, 10])]
+)
+def test_when_it_is_due(every, steps):
+    assert [step for step in range(11) if MonitorConfig(every=every).due(step, 10)] == steps
