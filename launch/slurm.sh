@@ -24,6 +24,7 @@ mapfile -t machines < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 
 # The main process runs on this machine, and tells the others. Signalling the launcher instead
 # would leave the run only 30 seconds to save.
+rm -f "$run/pid" # one left by a killed job would name a stranger
 out_of_time=false
 trap 'out_of_time=true; kill -USR1 "$(cat "$run/pid")" || kill "$job"' USR1
 

@@ -1,5 +1,6 @@
 """Every process holds the whole model: one device, or Accelerate's DDP on several."""
 
+import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -79,7 +80,9 @@ def _distribute(model: nn.Module, processes: Processes) -> nn.Module:
         dynamo_backend="no",
         kwargs_handlers=[options],
     )
-    prepared = accelerator.prepare_model(model, device_placement=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`broadcast_buffers`")  # Accelerate has no other name
+        prepared = accelerator.prepare_model(model, device_placement=False)
     if not isinstance(prepared, DistributedDataParallel):
         raise RuntimeError(f"Accelerate did not set up DDP for {processes.count} processes.")
     return prepared

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
@@ -180,6 +181,8 @@ def _import_deepspeed() -> ModuleType:
             "package with its [deepspeed] extra."
         ) from None
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)  # it writes to standard output
+    # Its collectives go by names that torch has deprecated, and would say so at every call.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is dep", FutureWarning)
     # On a CPU it would spend a minute compiling this op, which only inference uses.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return deepspeed

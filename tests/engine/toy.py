@@ -1,6 +1,7 @@
 """A learner small enough to check by hand, with every kind of state that a real one has."""
 
 from copy import deepcopy
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -112,6 +113,41 @@ def views_at(step, size):
     return torch.randn(2, size, 3, 2, 2, generator=torch.Generator().manual_seed(step))
 
 
+def bad_image(steps):
+    """In `steps`, the last image of the global batch is NaN."""
+
+    def spoil(batch):
+        if batch.step in steps and 7 in batch.places:
+            batch.global_views[:, -1] = torch.nan
+        return batch
+
+    return spoil
+
+
+def bad_gradient(steps):
+    """In `steps`, one pass has a finite loss and a gradient that is not."""
+
+    def spoil(batch):
+        spoiled = batch.step in steps and 7 in batch.places
+        return replace(batch, labels=batch.global_views.new_zeros(())) if spoiled else batch
+
+    return spoil
+
+
+def at_step(step, action):
+    def spoil(batch):
+        if batch.step == step:
+            action()
+        return batch
+
+    return spoil
+
+
+def results(records):
+    """The records without their timings."""
+    return [record | {"images_per_second": 0, "data_wait": 0} for record in records]
+
+
 def run(out, learner=None, *, optimizer=(), teacher=(), monitors=(), spoil=None, **settings):
     """Train for real. `spoil(batch) -> batch` sees each pass first."""
     learner = learner or Toy()
@@ -127,7 +163,8 @@ def run(out, learner=None, *, optimizer=(), teacher=(), monitors=(), spoil=None,
             for index in range(split.accumulation):
                 places = split.places(processes.index, index)
                 views = views_at(step, split.size)[:, places.start : places.stop]
-                batch = Batch(views.to(processes.device), None, None, step, places)
+                views = views.contiguous().to(processes.device, non_blocking=True)
+                batch = Batch(views, None, None, step, places)
                 yield spoil(batch) if spoil else batch
 
     with RunFolder(out, {}, {}) as folder:
