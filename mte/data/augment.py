@@ -35,9 +35,7 @@ class Augmenter:
 
         # 0 and 1 for the first and second global view, and so on in turn; 2 for local views.
         roles = np.repeat(np.full(count, 2) if local else np.arange(count) % 2, len(places))
-        with torch.autocast(
-            self.device.type if self.device.type != "meta" else "cpu", enabled=False
-        ):
+        with torch.autocast("cuda" if self.device.type == "cuda" else "cpu", enabled=False):
             images = unit_floats(crops.to(self.device, non_blocking=True)).flatten(0, 1)
             self._orient_(images, draw("orientation", 3))
             if views.randaugment:

@@ -80,7 +80,7 @@ def _look(
         except Unreadable as error:
             found[index] = str(error)
             continue
-        can_lack = pixels.dtype.kind == "f" or nodata is not None
+        can_lack = pixels.dtype.kind == "f" or nodata is not None or np.ma.is_masked(pixels)
         values = pixels[~missing(pixels, nodata)] if can_lack else pixels
         extremes = (float(np.min(values)), float(np.max(values))) if values.size else ()
         found[index] = _Seen(pixels.shape, pixels.dtype.name, extremes, values.size < pixels.size)

@@ -80,15 +80,15 @@ class Cropper:
             if found is None:
                 return Cropped([], indices, unreadable)
             indices[row], pixels = found
+            pixels = scale_pixels(pixels, self.preprocessing)
             # The way depends on the image alone, so its views do not depend on its batch.
             if self.tiny_views and max(pixels.shape[:2]) <= TINY_SIDE:
                 tiny[pixels.shape, pixels.dtype][row] = pixels
                 continue
-            pixels = scale_pixels(pixels, self.preprocessing)
             for group, views, numbers in zip(self.groups, crops, draws, strict=True):
                 views.put(row, group.of_image(pixels, numbers[row]))
         for alike in tiny.values():
-            rows, stack = list(alike), scale_pixels(np.array([*alike.values()]), self.preprocessing)
+            rows, stack = list(alike), np.array([*alike.values()])
             for group, views, numbers in zip(self.groups, crops, draws, strict=True):
                 views.put(rows, group.of_tiny_images(stack, numbers[rows]))
         return Cropped([views.tensor for views in crops], indices, unreadable)

@@ -42,16 +42,18 @@ class Crops:
             views[index] = resize(crop, self.size, self.interpolation)[0]
         return views
 
+    @torch.autocast("cpu", enabled=False)
     def of_tiny_images(self, pixels: Pixels, draws: Draws) -> Tensor:
         """(count, batch, channels, height, width) in 0–1, from draws (batch, count, ...)."""
         batch, height, width, channels = pixels.shape
-        images = unit_floats(torch.from_numpy(pixels).permute(0, 3, 1, 2))
-        top, left, rows, columns = self.boxes(height, width, draws).T  # each (count, batch)
-        down = _resamplers(height, self.size[0], self.interpolation)[rows, top]
+        top, left, rows, columns = self.boxes(height, width, draws).reshape(-1, 4).T
+        down = torch.from_numpy(_resamplers(height, self.size[0], self.interpolation)[rows, top])
         across = _resamplers(width, self.size[1], self.interpolation)[columns, left]
-        views = images.view(batch, channels * height, width) @ torch.from_numpy(across).mT
-        views = views.clamp_(0, 1).view(self.count, batch, channels, height, self.size[1])
-        return (torch.from_numpy(down).unsqueeze(2) @ views).clamp_(0, 1)
+        # With the channels between the rows and the columns, neither product repeats a matrix.
+        images = unit_floats(torch.from_numpy(pixels).mT).view(batch, height, channels * width)
+        views = (down.view(batch, -1, height) @ images).clamp_(0, 1)
+        views = (views.view(len(across), -1, width) @ torch.from_numpy(across).mT).clamp_(0, 1)
+        return views.view(batch, self.count, self.size[0], channels, -1).permute(1, 0, 3, 2, 4)
 
     def boxes(self, height: int, width: int, draws: Draws) -> Boxes:
         """The first of ten random boxes that fits, or else the largest central one."""

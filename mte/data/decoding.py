@@ -1,6 +1,7 @@
 """The one reader of images. The format is told from the content, never from the name."""
 
 import io
+import logging
 import math
 import os
 import warnings
@@ -19,7 +20,7 @@ MAX_VALUES = 4 * MAX_PIXELS  # pixels × bands
 # Named, because Pillow would otherwise hand some formats to outside programs.
 _PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "JPEG2000", "TIFF", "AVIF")
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_PNG_DEPTH = slice(24, 25)
+_PNG_DEPTH, _PNG_COLOUR_TYPE = 24, 25  # places in the header
 
 
 def decode(image: Any, channels: int | None = None, least_side: int | None = None) -> Pixels:
@@ -67,7 +68,7 @@ def _from_file(file: Any, channels: int | None, least_side: int | None) -> Pixel
     if head.startswith(_TIFF_SIGNATURES):
         return _from_tiff(file, channels)
     picture = _open_with_pillow(file)
-    if picture.format == "PNG" and head[_PNG_DEPTH] == b"\x10":
+    if picture.format == "PNG" and head[_PNG_DEPTH] == 16 and head[_PNG_COLOUR_TYPE] != 0:
         return _from_deep_png(file, picture, channels)
     if least_side:
         picture.draft(None, (least_side, least_side))
@@ -105,6 +106,7 @@ def _from_pillow(picture: Image.Image, channels: int | None) -> Pixels:
 def _from_deep_png(file: Any, picture: Image.Image, channels: int | None) -> Pixels:
     import imagecodecs  # Pillow keeps only 8 bits of a 16-bit colour PNG
 
+    logging.getLogger("imagecodecs").setLevel(logging.ERROR)  # it remarks on every interlaced file
     orientation = _orientation(picture)
     file.seek(0)
     pixels = np.atleast_3d(imagecodecs.png_decode(file.read()))
@@ -144,7 +146,8 @@ def _from_tiff(file: Any, channels: int | None) -> Pixels:
     declares_alpha = tuple(page.extrasamples) in ((1,), (2,)) and pixels.shape[2] in (2, 4)
     if declares_alpha and channels != pixels.shape[2] and (channels or _is_mask(pixels[..., -1])):
         pixels = _without_alpha(pixels)
-    if nodata is not None:
+    # In an 8-bit file the tagged value is nearly always black or white, and a true colour too.
+    if nodata is not None and pixels.dtype != np.uint8:
         pixels = np.ma.masked_array(pixels, pixels == float(nodata))
     return _upright(pixels, orientation)
 
@@ -183,8 +186,7 @@ def _usual_type(pixels: Pixels) -> Pixels:
         raise Unreadable(f"{pixels.dtype} values of shape {pixels.shape} are not pixels")
     if pixels.dtype == bool:
         return pixels.astype(np.uint8) * 255
-    masked = isinstance(pixels, np.ma.MaskedArray)
-    if masked or pixels.dtype.kind == "f":
+    if pixels.dtype.kind == "f":
         with np.errstate(over="ignore"):
             return np.ma.filled(pixels.astype(np.float32, copy=False), np.nan)
     return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from mte.core.preprocessing import Preprocessing
 
-Pixels = NDArray[Any]  # (height, width, channels), upright, in the file's own type
+# (height, width, channels), upright, in the file's own type. Integers that the file itself marks
+# as missing make it a masked array.
+Pixels = NDArray[Any]
 LUMA = (0.299, 0.587, 0.114)
 
 
@@ -25,7 +27,9 @@ def with_channels(pixels: Pixels, channels: int | None) -> Pixels:
     if (found, channels) == (1, 3):
         return np.repeat(pixels, 3, axis=2)
     if (found, channels) == (3, 1):
-        grey = (pixels @ np.array(LUMA))[..., None]
+        grey = (np.asarray(pixels) @ np.array(LUMA))[..., None]
+        if np.ma.is_masked(pixels):
+            grey = np.ma.masked_array(grey, missing(pixels, None).any(2, keepdims=True))
         return (grey if pixels.dtype.kind == "f" else grey.round()).astype(pixels.dtype)
     raise Unreadable(f"it has {found} channels where {channels} are expected")
 
@@ -35,11 +39,11 @@ def type_range(dtype: np.dtype[Any]) -> tuple[float, float]:
 
 
 def missing(pixels: Pixels, nodata: float | None) -> NDArray[np.bool_]:
-    absent = ~np.isfinite(pixels)
+    absent = ~np.isfinite(np.asarray(pixels)) | np.ma.getmask(pixels)
     if nodata is not None:
         # Compared as float32, in which such values are usually stored and seldom typed exactly.
         with np.errstate(over="ignore"):
-            absent |= pixels.astype(np.float32) == np.float32(nodata)
+            absent |= np.asarray(pixels, np.float32) == np.float32(nodata)
     return absent
 
 
@@ -52,11 +56,11 @@ def scale_pixels(pixels: Pixels, preprocessing: Preprocessing) -> Pixels:
             return pixels
         low, high = type_range(pixels.dtype)
     with np.errstate(over="ignore", invalid="ignore"):
-        scaled = pixels.astype(np.float32)
+        scaled = np.array(pixels, np.float32)
         scaled -= np.asarray(low, np.float32)
         scaled /= (np.asarray(high, np.float64) - low).astype(np.float32)
     scaled.clip(0, 1, out=scaled)
-    if pixels.dtype.kind == "f" or preprocessing.nodata is not None:
+    if pixels.dtype.kind == "f" or preprocessing.nodata is not None or np.ma.is_masked(pixels):
         fill = np.asarray(preprocessing.mean, np.float32)
         np.copyto(scaled, fill, where=missing(pixels, preprocessing.nodata))
     return scaled

@@ -98,7 +98,7 @@ def _range(
 
 
 def _fills_its_type(survey: Survey, dtype: str, nodata: float | None) -> bool:
-    values = np.concatenate([sample for sample in survey.samples if sample.dtype == dtype])
+    values = np.ma.concatenate([sample for sample in survey.samples if sample.dtype == dtype])
     values = values[~missing(values, nodata)]
     low, high = type_range(values.dtype)
     inside = values.size > 0 and values.min() >= low and values.max() <= high

@@ -88,15 +88,19 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     for row in reader:
         cells = [cell.strip() for cell in row]
-        if any("\n" in cell and is_image_name(cell.partition("\n")[0]) for cell in cells):
-            raise csv.Error(f"a quoted path runs on to line {reader.line_num}")
+        run_on = (cell.replace(delimiter, "\n").split("\n") for cell in cells if "\n" in cell)
+        if any(is_image_name(part) for parts in run_on for part in parts):
+            raise csv.Error(f"a quoted cell swallows the paths up to line {reader.line_num}")
         if any(cells):
             yield reader.line_num, cells
 
 
 def _fit(text: str, delimiter: str, root: str) -> tuple[int, int]:
     """The right delimiter is the one that sets apart paths of files which exist."""
-    rows = islice(_rows(text[:100_000], delimiter), _ROWS_EXAMINED)
+    try:
+        rows = list(islice(_rows(text[:100_000], delimiter), _ROWS_EXAMINED))
+    except csv.Error:  # a wrong delimiter may cause it; the right one will meet it again
+        rows = list(islice(_rows(text[:100_000].replace('"', ""), delimiter), _ROWS_EXAMINED))
     files = [[_as_path(cell, root) for cell in cells if is_image_name(cell)] for _, cells in rows]
     existing = sum(any(os.path.isfile(os.path.join(root, f)) for f in row) for row in files)
     return existing, sum(map(bool, files))

@@ -27,6 +27,11 @@ class StreamSource(Stream):
         self.head = list(islice(cells, _HEAD_IMAGES))
         if not self.head:
             raise UserError(f"There are no images in {spec}. Check it, and data.image_column.")
+        if isinstance(path := self.stored(0), str) and "://" in path:
+            raise UserError(
+                f"{spec} keeps its images as separate files, which cannot be streamed. "
+                "Set data.streaming=false."
+            )
 
     def __len__(self) -> int:
         return self.length
@@ -48,17 +53,17 @@ class StreamSource(Stream):
         random = np.random.default_rng(derive_seed(seed, "buffer", reader))
         buffer: list[tuple[str, Any]] = []
         for lap in count():
-            for image in self._lap(reader, readers, derive_seed(seed, "shards", lap)):
+            order = derive_seed(seed, "shards", lap)
+            share = self._lap(reader, readers, order)
+            first = next(share, None)
+            # With more readers than images a share can be empty, and its reader still needs batches.
+            for image in chain([first], share) if first else self._lap(0, 1, order):
                 buffer.append(image)
                 if len(buffer) >= self.buffer_size:
                     yield buffer.pop(random.integers(len(buffer)))
             # Emptied after each lap, so that a small share does not fill it with repeats.
             while buffer:
                 yield buffer.pop(random.integers(len(buffer)))
-            if lap == 100 and not any(self._lap(reader, readers, seed)):
-                raise UserError(
-                    f"{self.spec} is too small for {readers} readers. Do not stream it."
-                )
 
     def _lap(self, reader: int, readers: int, seed: int) -> Iterator[tuple[str, Any]]:
         """This reader's share. With fewer shards than readers, several take turns in one shard."""

@@ -1,0 +1,95 @@
+import os
+import unicodedata
+
+import pytest
+
+from mte.core.errors import UserError
+from mte.data.config import DataConfig
+from mte.data.labels import require_labels
+from mte.data.sources import open_source
+from tests.data.samples import write
+
+ROWS = [("img/a.png", "chèvre"), ("img/b c.png", "dog"), ("img/é.png", "chèvre")]
+BODY = "".join(f"{path},{label}\n" for path, label in ROWS)
+CLEAN = "path,label\n" + BODY
+
+
+def open_list(folder, content, **keys):
+    write(folder, [path for path, _ in ROWS] + ["img/x, y.png"])
+    path = folder / "list.csv"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return open_source(path, DataConfig(**keys))
+
+
+SAVED = {
+    "clean": CLEAN,
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "windows": CLEAN.encode("cp1252"),
+    "decomposed": unicodedata.normalize("NFD", CLEAN),
+    "semicolons": CLEAN.replace(",", ";"),
+    "excel's hint": "sep=;\n" + CLEAN.replace(",", ";"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "backslashes": CLEAN.replace("/", "\\"),
+    "title": "My images\n\n" + CLEAN,
+    "padded title": "My images,\n,\n" + CLEAN,
+    "title with a comma": "My images, 2024\n" + CLEAN,
+    "title and no header": "My images\n" + BODY,
+    "no header": BODY,
+    "blank rows": CLEAN.replace("\n", "\n\n,\n"),
+    "spaces": CLEAN.replace(",", " , "),
+    "quotes": "".join(f'"{path}","{label}"\n' for path, label in ROWS),
+    "label first": "Class;File\n" + "".join(f"{label};{path}\n" for path, label in ROWS),
+    "row numbers": ",file,species\n" + "".join(f"7,{path},{label}\n" for path, label in ROWS),
+    "more columns": "path,site,label\n" + "".join(f"{p},north,{label}\n" for p, label in ROWS),
+    "footer": CLEAN + "Total,3\n",
+    "all at once": ("Scans;\n\n" + CLEAN.replace(",", ";").replace("/", "\\"))
+    .replace("\n", "\r\n")
+    .encode("utf-8-sig"),
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_a_list_reads_the_same_however_it_was_saved(tmp_path, way):
+    source = open_list(tmp_path, SAVED[way])
+    paths = [os.path.relpath(source.name(index), tmp_path) for index in range(len(source))]
+    assert list(zip(paths, [source.classes[i] for i in source.labels], strict=True)) == ROWS
+
+
+def test_a_plain_list_of_paths_may_hold_commas_and_absolute_paths(tmp_path):
+    source = open_list(tmp_path, f"img/x, y.png\n{tmp_path}/img/a.png\n")
+    assert [source.read(index).shape for index in range(len(source))] == [(8, 8, 3)] * 2
+    assert source.labels is None
+
+
+def test_columns_can_be_named(tmp_path):
+    text = "left,right,site,kind\nimg/a.png,img/é.png,north,cat\n"
+    with pytest.raises(UserError, match=r"several columns of images \(left, right\)"):
+        open_list(tmp_path, text)
+    with pytest.raises(UserError, match=r"data\.label_column"):
+        require_labels(open_list(tmp_path, text, image_column="right"))
+    with pytest.raises(UserError, match="Did you mean 'kind'"):
+        open_list(tmp_path, text, image_column="right", label_column="kinds")
+    source = open_list(tmp_path, text, image_column="right", label_column="kind")
+    assert (os.path.basename(source.name(0)), source.classes) == ("é.png", ("cat",))
+
+
+def test_a_missing_label_is_reported_with_its_line(tmp_path):
+    with pytest.raises(UserError, match="line 5 has no label"):
+        require_labels(open_list(tmp_path, CLEAN + "img/a.png,\n"))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "lists no images|not text"),
+        ("id,label\n17,cat\n", "with its ending"),
+        ("a.png,cat\n", "relative to the list's own folder"),
+        (CLEAN.replace("img/b", '"img/b'), "quotes"),
+        (CLEAN.replace("dog", '"dog'), "quotes"),
+    ],
+)
+def test_a_list_that_cannot_be_meant_is_refused(tmp_path, content, message):
+    with pytest.raises(UserError, match=message):
+        open_list(tmp_path, content)

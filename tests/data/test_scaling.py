@@ -1,0 +1,182 @@
+import numpy as np
+import pytest
+import tifffile
+import torch
+import torchvision.transforms as T
+from PIL import Image
+
+from mte.core.errors import UserError
+from mte.core.preprocessing import Preprocessing
+from mte.data.config import DataConfig
+from mte.data.evaluation import eval_batches, preprocess
+from mte.data.scaling import fit_preprocessing
+from mte.data.sources import open_source
+from tests.data.samples import PLAIN, Images, encoded, first_batch, flat, photo, unnormalised, write
+
+RAMP = np.linspace(0, 1, 32 * 32).reshape(32, 32)
+IMAGENET = Preprocessing(
+    image_size=(224, 224), mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)
+)
+
+
+def fit(images, inherited=None, **keys):
+    source = open_source(Images(images) if isinstance(images, list) else images)
+    return fit_preprocessing(source, DataConfig(**keys), (32, 32), inherited)
+
+
+def unit(image, fitted):
+    mean, std = torch.tensor([fitted.mean, fitted.std])[..., None, None]
+    return (preprocess(image, fitted) * std + mean).numpy()
+
+
+@pytest.mark.parametrize("format", ["PNG", "TIFF"])
+@pytest.mark.parametrize("top", [65535, 4095])
+def test_a_deep_ramp_is_still_a_ramp_that_uses_the_range(tmp_path, format, top):
+    content = encoded((RAMP * top).round().astype(np.uint16), format)
+    fitted = fit(write(tmp_path, {"ramp.png": content}))
+    assert (fitted.low, fitted.high) == ((0,), (top,))
+    np.testing.assert_allclose(unit(content, fitted)[0], RAMP, atol=2e-4)
+
+
+def test_a_hot_pixel_does_not_set_the_range():
+    images = [(RAMP * 4095).astype(np.uint16) for _ in range(20)]
+    images[3][5, 5] = 65535
+    assert fit(images).high == (4095,)
+
+
+@pytest.mark.parametrize("side", [32, 80])
+def test_missing_values_and_a_constant_band_leave_every_view_finite(tmp_path, side):
+    bands = np.random.default_rng(0).normal(500, 100, (side, side, 5)).astype(np.float32)
+    bands[..., 2] = 7
+    bands[:8, :8], bands[-8:, -8:] = np.nan, -9999
+    tifffile.imwrite(tmp_path / "a.tif", bands)
+    fitted = fit(tmp_path, nodata=-9999)
+    assert min(fitted.low[:2]) > 0
+    views = first_batch(
+        tmp_path, 1, preprocessing=fitted, views={"local_count": 2, "local_size": 4}
+    )
+    assert views.global_views.shape == (2, 1, 5, 8, 8)
+    assert views.global_views.isfinite().all()
+    assert views.local_views.isfinite().all()
+
+    whole = preprocess(bands, fitted.model_copy(update={"image_size": (side, side)}))
+    assert whole[:, :8, :8].abs().max() < 1e-5 > whole[:, -8:, -8:].abs().max()
+    present = whole[:, torch.from_numpy(bands[..., 0] > 0)]
+    np.testing.assert_allclose(present.mean(1), 0, atol=0.06)
+    np.testing.assert_allclose(present.std(1), [1, 1, 0, 1, 1], atol=0.06)
+
+
+def test_8_bit_images_keep_their_range_and_get_their_own_statistics():
+    images = [photo(seed) // 2 for seed in range(4)]
+    fitted = fit(images)
+    assert (fitted.low, fitted.high) == (None, None)
+    np.testing.assert_allclose(fitted.mean, np.mean(images, (0, 1, 2)) / 255, rtol=1e-4)
+    np.testing.assert_allclose(fitted.std, np.std(images, (0, 1, 2)) / 255, rtol=1e-4)
+
+
+def test_deep_colour_shares_one_range_and_keeps_its_balance():
+    fitted = fit([(RAMP[..., None] * (4000, 2000, 1000)).astype(np.uint16)])
+    assert fitted.high == (4000,) * 3
+
+
+def test_given_values_are_used_and_checked():
+    fitted = fit([photo()], low="10", high="200", mean="0.1,0.2,0.3", std=0.5)
+    assert (fitted.low, fitted.mean, fitted.std) == ((10,) * 3, (0.1, 0.2, 0.3), (0.5,) * 3)
+    np.testing.assert_allclose(
+        preprocess(flat(105, 32), fitted)[:, 0, 0], [0.8, 0.6, 0.4], atol=1e-6
+    )
+    with pytest.raises(UserError, match="3 values, and the images have 1 channels"):
+        fit([photo()[..., 0]], mean="0.1,0.2,0.3")
+    with pytest.raises(UserError, match=r"below data\.high"):
+        fit([photo()], low=5, high=5)
+
+
+def test_mixed_depths_are_read_only_where_they_share_a_scale():
+    shallow, full, twelve = (
+        (RAMP * top).astype(f"u{n}") for top, n in ((255, 1), (65535, 2), (4095, 2))
+    )
+    fitted = fit([shallow, full])
+    np.testing.assert_allclose(unit(shallow, fitted), unit(full, fitted), atol=0.005)
+    with pytest.raises(UserError, match=r"Images\[0\] is uint8, Images\[1\] is uint16"):
+        fit([shallow, twelve])
+    assert fit([shallow, twelve], scaling="full").high is None
+
+
+def test_channels_follow_the_data_or_the_starting_weights():
+    grey, bands = photo()[..., 0], np.dstack([photo(), photo(1)])
+    assert [fit(images).channels for images in ([grey], [grey, photo()], [bands])] == [1, 3, 6]
+    assert fit([grey], IMAGENET) == IMAGENET.model_copy(update={"image_size": (32, 32)})
+    assert fit([bands], IMAGENET).mean == fit([bands]).mean
+    deep = fit([grey.astype(np.uint16) * 16], IMAGENET)
+    assert (deep.mean, deep.high) == (IMAGENET.mean, (int(grey.max()) * 16,) * 3)
+    assert fit([grey.astype(np.uint16) * 15], deep).high == deep.high
+    assert fit([grey.astype(np.uint16) * 200], deep).high != deep.high
+    assert fit([grey], deep).high is None
+
+
+@pytest.mark.parametrize("size", [(75, 101), (101, 75), (20, 20), (33, 32)])
+def test_evaluation_resizes_and_crops_as_torchvision_does(size):
+    image = Image.fromarray(photo(size=size))
+    steps = [T.Resize(36, T.InterpolationMode.BICUBIC), T.CenterCrop(32), T.ToTensor()]
+    expected = T.Compose(steps)(image)
+    torch.testing.assert_close(
+        preprocess(image, unnormalised(32)), expected, atol=2.1 / 255, rtol=0
+    )
+
+
+def test_an_image_of_the_right_size_is_left_alone_and_a_whole_one_is_stretched():
+    image = photo()
+    assert torch.equal(preprocess(image, unnormalised(32)), T.ToTensor()(image))
+    wide = photo(size=(20, 90))
+    source = open_source(Images([wide]))
+    (batch,) = eval_batches(source, unnormalised(32), batch_size=4, device="cpu", whole_image=True)
+    expected = T.ToTensor()(Image.fromarray(wide).resize((32, 32), Image.Resampling.BICUBIC))
+    torch.testing.assert_close(batch.images[0], expected, atol=2.1 / 255, rtol=0)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_evaluation_leaves_out_what_it_cannot_read_and_substitutes_nothing(tmp_path, workers):
+    deep = np.full((8, 8), 257 * 4, np.uint16)
+    files = {"0.png": flat(0), "1.png": b"", "2.png": b"", "3.png": flat(3, 20), "4.png": deep}
+    source = open_source(write(tmp_path, files))
+    arguments = {"batch_size": 2, "device": "cpu", "workers": workers}
+    batches = list(eval_batches(source, unnormalised(8), indices=[1, 2, 4, 3, 0], **arguments))
+    assert [batch.indices.tolist() for batch in batches] == [[], [4, 3], [0]]
+    assert batches[0].unreadable == [(1, "the file is empty"), (2, "the file is empty")]
+    images = torch.cat([batch.images for batch in batches])
+    np.testing.assert_allclose(images.mean((1, 2, 3)) * 255, [4, 3, 0], atol=1e-4)
+    assert not list(eval_batches(source, unnormalised(8), indices=[], **arguments))
+
+
+@pytest.mark.parametrize(
+    ("image", "trained_on", "warning"),
+    [
+        ((RAMP * 4095).astype(np.uint16), {}, "use only 6."),
+        (RAMP * 255, {}, "are clipped"),
+        ((RAMP * 255).astype(np.uint8), {"low": (0,), "high": (4095,)}, "use only 6."),
+        ((RAMP * 3000).astype(np.uint16), {"low": (0,), "high": (4095,)}, None),
+        ((RAMP * 9).astype(np.uint8), {}, None),
+    ],
+)
+def test_pixels_on_another_scale_than_the_backbones_get_a_warning(
+    image, trained_on, warning, warnings_logged
+):
+    preprocessing = unnormalised(8, 1, **trained_on)
+    list(eval_batches(open_source(Images([image])), preprocessing, batch_size=1, device="cpu"))
+    assert warning in warnings_logged() if warning else not warnings_logged()
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.float32])
+def test_a_geotiffs_own_nodata_value_is_missing(tmp_path, dtype):
+    values = np.dstack([(RAMP * 4095).astype(dtype)] * 3)
+    tifffile.imwrite(tmp_path / "whole.tif", values, photometric="rgb")
+    values[:8] = 65535
+    tag = (42113, "s", 0, "65535")
+    tifffile.imwrite(tmp_path / "edge.tif", values, photometric="rgb", extratags=[tag])
+    for channels in (3, 1):
+        fitted = fit(tmp_path, channels=channels)
+        assert fitted.high == pytest.approx((4095,) * channels, abs=5)
+        assert not preprocess(tmp_path / "edge.tif", fitted)[:, :8].any()
+        keys = {"views": PLAIN | {"size": 32}, "preprocessing": fitted}
+        views = first_batch(tmp_path / "edge.tif", 1, **keys).global_views
+        assert views[..., :8, :].abs().max() < 1e-5
