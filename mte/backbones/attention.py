@@ -57,7 +57,17 @@ class Attention(nn.Module):
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    return F.scaled_dot_product_attention(q, k, v, attn_mask=bias).transpose(1, 2)
+    if not _plain_products_are_faster(q, bias):
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=bias).transpose(1, 2)
+    logits = (q * q.shape[-1] ** -0.5) @ k.contiguous().mT
+    return ((logits if bias is None else logits + bias).softmax(-1) @ v).transpose(1, 2)
+
+
+def _plain_products_are_faster(q: Tensor, bias: Tensor | None) -> bool:
+    """The CPU's fused kernel has a slow backward pass for few queries, and none for a bias."""
+    if not q.is_cpu or not q.requires_grad or q.dtype != torch.float32:
+        return False
+    return not torch.compiler.is_compiling() and (bias is not None or q.shape[2] <= 32)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ class BackboneConfig(Config):
     )
     pool: Pool | None = None  # None: what the schemes require, or else the backbone's usual one
     drop_path: Annotated[float, Field(ge=0, lt=1)] = 0.0  # at the last block, rising from 0
-    args: dict[str, Any] = {}  # for the constructor of a timm model or of the user's class
+    args: dict[str, Any] = Field(default_factory=dict)  # for a timm model or your own class
 
     patch_size: PositiveInt = 16
     dim: PositiveInt = 384
@@ -53,6 +53,8 @@ class BackboneConfig(Config):
                 "args is for timm models and your own classes. "
                 f"Shape 'vit' with its own keys: {', '.join(VIT_KEYS)}."
             )
+        if self.weights is not None:  # they give the shape; the defaults here mean nothing
+            return self
         if self.dim % self.heads:
             divisors = [str(n) for n in range(1, min(self.dim, 32) + 1) if self.dim % n == 0]
             raise ValueError(

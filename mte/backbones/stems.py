@@ -41,7 +41,8 @@ class ConvStem(nn.Module):
             height, width = images.shape[2:]
             grid = height // self.patch, width // self.patch
             images = images.masked_fill(spread(mask.where, grid, self.patch).unsqueeze(1), 0)
-        maps = self.proj(images.contiguous(memory_format=torch.channels_last))
+        # Unlike `contiguous`, `to` also marks one-channel images as channels-last.
+        maps = self.proj(images.to(memory_format=torch.channels_last))
         patches = maps.permute(0, 2, 3, 1).flatten(1, 2)
         return patches if mask is None else replace_patches(patches, mask.where, mask.token)
 

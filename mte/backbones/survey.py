@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_BLOCK = re.compile(r"(Block|Bottleneck|Residual|Residual\w+|Neck)\w{0,3}$")
+_BLOCK = re.compile(r"(block|neck|basic|residual\w*)\w{0,3}$", re.IGNORECASE)
 
 
 @contextmanager
@@ -43,7 +43,7 @@ def find_layers(model: nn.Module, run: Callable[[], Any]) -> tuple[list[str], di
     blocks = [name for name, tensor in dict(calls).items() if tensor and name in candidates]
     layer_of_module, finished = {"": 0}, 0
     for name, _ in calls:
-        layer_of_module.setdefault(name, finished + 1 if finished else 0)
+        layer_of_module.setdefault(name, 0 if blocks and not finished else finished + 1)
         finished += name in blocks
     layers = {}
     for name, _ in model.named_parameters():
@@ -66,8 +66,8 @@ def parameters_behind(*outputs: Tensor) -> set[Tensor]:
 
 
 def _block_names(module: nn.Module, prefix: str = "") -> Iterator[str]:
-    """The outermost modules that sit in a list and are named as timm names its blocks."""
-    listed = isinstance(module, nn.Sequential | nn.ModuleList)
+    """The outermost modules in a list or a stage that are named as timm names its blocks."""
+    listed = isinstance(module, nn.Sequential | nn.ModuleList) or "Stage" in type(module).__name__
     for name, child in module.named_children():
         if listed and _BLOCK.search(type(child).__name__):
             yield prefix + name

@@ -72,11 +72,11 @@ class TimmBackbone(Backbone):
         working = [size for size in (*near, self.built_size) if self._try(size) is None]
         if not working and self._try(usual) is not None:
             raise UserError(
-                f"{type(self.model).__name__} does not run at size {show_size(image_size)} "
-                f"({problem}). Its usual size is {show_size(usual)}; if that fails too, check "
-                "backbone.args or choose another model."
+                f"{type(self.model).__name__} cannot be a backbone at size {show_size(image_size)}: "
+                f"{problem}. Try its usual size, {show_size(usual)}, check backbone.args, or "
+                "choose another model."
             )
-        raise size_error(image_size, f"timm says {problem!r}", working or [usual])
+        raise size_error(image_size, f"timm fails ({problem})", working or [usual])
 
     def repeated_blocks(self) -> list[nn.Module]:
         return [self.model.get_submodule(name) for name in self._blocks]
@@ -85,9 +85,10 @@ class TimmBackbone(Backbone):
         return self._layers[parameter_name.removeprefix("model.")]
 
     def patch_embedding(self) -> nn.Module | None:
-        first = self.model.pretrained_cfg.get("first_conv")
+        first = self.model.pretrained_cfg.get("first_conv") or ()  # one name or several
+        names = "patch_embed", "stem", *([first] if isinstance(first, str) else first)
         modules = dict(self.model.named_modules())
-        return next((modules[n] for n in ("patch_embed", "stem", first) if n in modules), None)
+        return next((modules[name] for name in names if name in modules), None)
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         try:
@@ -117,6 +118,8 @@ class TimmBackbone(Backbone):
         # Tokens: the largest grid of the image's proportions; what is left over is the prefix.
         prefix = getattr(self.model, "num_prefix_tokens", None)
         count, (height, width) = features.shape[1] - (prefix or 0), images.shape[2:]
+        if prefix is None and count <= 2:
+            raise ValueError("it gives class tokens only")
         for stride in range(1, max(height, width) + 1):
             rows, columns = height // stride, width // stride
             if 0 <= count - rows * columns <= (prefix is None) and rows and columns:

@@ -63,12 +63,12 @@ class PositionScheme(nn.Module, ABC):
     activation checkpointing calls a plan's functions again later.
     """
 
-    Options: ClassVar[type[Config]] = Config  # the recipe's `position.NAME` section
+    config_type: ClassVar[type[Config]] = Config  # the recipe's `position.NAME` section
     pool: ClassVar[Pool | None] = None  # the pooling that the scheme requires, if any
 
-    def __init__(self, options: Any, host: Host) -> None:
+    def __init__(self, config: Any, host: Host) -> None:
         super().__init__()
-        self.options = options
+        self.config = config
         self.host = host
 
     @abstractmethod

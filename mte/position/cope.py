@@ -10,20 +10,23 @@ from mte.core.position import Host, PositionPlan
 from mte.position.counting import CountingScheme, gates, read_table, suffix_sums
 
 
-class Cope(CountingScheme):
-    class Options(Config):
-        axial: bool = False  # count along the query's row and column, not in raster order
+class CopeConfig(Config):
+    axial: bool = False  # count along the query's row and column, not in raster order
 
-    def __init__(self, options: Options, host: Host) -> None:
-        super().__init__(options, host)
+
+class Cope(CountingScheme):
+    config_type = CopeConfig
+
+    def __init__(self, config: CopeConfig, host: Host) -> None:
+        super().__init__(config, host)
         rows, columns = host.stages[0].grid
-        if options.axial:
+        if config.axial:
             self.add_tables(host, axes=2, rows=max(rows, columns) + 1)
         else:
             self.add_tables(host, axes=1, rows=rows * columns + 1)
 
     def plan(self, patches: Tensor, grid: Size, stage: int) -> PositionPlan:
-        bias = partial(_axial_bias, grid) if self.options.axial else _flat_bias
+        bias = partial(_axial_bias, grid) if self.config.axial else _flat_bias
         return PositionPlan(
             logit_bias={block: partial(bias, tables) for block, tables in enumerate(self.blocks)}
         )

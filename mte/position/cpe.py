@@ -9,8 +9,8 @@ from mte.position.convolution import depthwise, on_grid
 
 
 class Cpe(PositionScheme):
-    def __init__(self, options: Config, host: Host) -> None:
-        super().__init__(options, host)
+    def __init__(self, config: Config, host: Host) -> None:
+        super().__init__(config, host)
         # Each network is filed under its stage's first block.
         self.blocks = nn.ModuleDict({str(s.blocks.start): _network(s) for s in host.stages})
 

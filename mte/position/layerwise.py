@@ -6,22 +6,22 @@ from torch import Tensor, nn
 
 from mte.core.config import Config
 from mte.core.position import Host
-from mte.position.table import TableOptions, TableScheme, learned_table, sincos_table
+from mte.position.table import TableConfig, TableScheme, learned_table, sincos_table
 
 
-class LayerwiseOptions(TableOptions):
+class LayerwiseConfig(TableConfig):
     table: Literal["learned", "sincos"] = "learned"
 
 
 class LayerwiseScheme(TableScheme):
     """One table and one chain per stage, over the blocks from `first_block` on."""
 
-    Options: ClassVar[type[Config]] = LayerwiseOptions
+    config_type: ClassVar[type[Config]] = LayerwiseConfig
 
-    def __init__(self, options: LayerwiseOptions, host: Host, first_block: int) -> None:
+    def __init__(self, config: LayerwiseConfig, host: Host, first_block: int) -> None:
         # A sin-cos table has no prefix rows: zeros would blow up the LayerNorms' gradients.
-        make = learned_table if options.table == "learned" else sincos_table
-        super().__init__(options, host, [make(stage) for stage in host.stages])
+        make = learned_table if config.table == "learned" else sincos_table
+        super().__init__(config, host, [make(stage) for stage in host.stages])
         self.blocks = nn.ModuleDict(
             {
                 str(block): nn.LayerNorm(stage.dim, host.norm_eps)

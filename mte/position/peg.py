@@ -12,30 +12,33 @@ from mte.core.position import Host, PositionPlan, PositionScheme
 from mte.position.convolution import depthwise, on_grid
 
 
-class Peg(PositionScheme):
-    class Options(Config):
-        blocks: PositiveInt = 1  # how many blocks of each stage are followed by one
+class PegConfig(Config):
+    blocks: PositiveInt = 1  # how many blocks of each stage are followed by one
 
-    def __init__(self, options: Options, host: Host) -> None:
-        super().__init__(options, host)
+
+class Peg(PositionScheme):
+    config_type = PegConfig
+
+    def __init__(self, config: PegConfig, host: Host) -> None:
+        super().__init__(config, host)
         # After the last block, nothing done to the patches reaches a class token.
         most = max(len(stage.blocks) for stage in host.stages) - (host.pool == "cls")
-        if options.blocks > most:
+        if config.blocks > most:
             remedy = f"Set position.peg.blocks={most}" if most else "Set backbone.pool=mean"
             raise UserError(
-                f"'peg' is asked to follow {options.blocks} block(s), but here only {most} can be "
+                f"'peg' is asked to follow {config.blocks} block(s), but here only {most} can be "
                 f"followed by one that reaches the global token. {remedy}, or add blocks."
             )
         self.blocks = nn.ModuleDict(
             {
                 str(block): depthwise(stage.dim, (3, 3))
                 for stage in host.stages
-                for block in stage.blocks[: options.blocks]
+                for block in stage.blocks[: config.blocks]
             }
         )
 
     def plan(self, patches: Tensor, grid: Size, stage: int) -> PositionPlan:
-        followed = self.host.stages[stage].blocks[: self.options.blocks]
+        followed = self.host.stages[stage].blocks[: self.config.blocks]
         return PositionPlan(
             block_output={
                 block: partial(on_grid, self.blocks[str(block)], grid) for block in followed

@@ -4,14 +4,14 @@ from torch import Tensor
 
 from mte.core.backbone import Size
 from mte.core.position import Host, PositionPlan
-from mte.position.layerwise import LayerwiseOptions, LayerwiseScheme
+from mte.position.layerwise import LayerwiseConfig, LayerwiseScheme
 
 
 class Pvg(LayerwiseScheme):
     pool = "mean"
 
-    def __init__(self, options: LayerwiseOptions, host: Host) -> None:
-        super().__init__(options, host, first_block=0 if host.windowed else 1)
+    def __init__(self, config: LayerwiseConfig, host: Host) -> None:
+        super().__init__(config, host, first_block=0 if host.windowed else 1)
 
     def plan(self, patches: Tensor, grid: Size, stage: int) -> PositionPlan:
         table = self.table_at(grid, stage)

@@ -12,12 +12,15 @@ from mte.core.errors import UserError
 from mte.core.position import Host, PositionPlan, PositionScheme
 
 
-class Rope(PositionScheme):
-    class Options(Config):
-        base: Annotated[float, Field(gt=1)] = 100.0  # frequencies fall from 1 towards 1 / base
+class RopeConfig(Config):
+    base: Annotated[float, Field(gt=1)] = 100.0  # frequencies fall from 1 towards 1 / base
 
-    def __init__(self, options: Options, host: Host) -> None:
-        super().__init__(options, host)
+
+class Rope(PositionScheme):
+    config_type = RopeConfig
+
+    def __init__(self, config: RopeConfig, host: Host) -> None:
+        super().__init__(config, host)
         self.head_dim = host.stages[0].dim // host.stages[0].heads
         if self.head_dim % 4:
             raise UserError(
@@ -31,4 +34,4 @@ class Rope(PositionScheme):
             torch.arange(count, dtype=dtype, device=patches.device) for count in (*grid, bands)
         )
         places = torch.stack(torch.meshgrid(row, column, indexing="ij"), -1).view(-1, 2, 1)
-        return PositionPlan(angles=(places * self.options.base ** (-band / bands)).flatten(1))
+        return PositionPlan(angles=(places * self.config.base ** (-band / bands)).flatten(1))

@@ -54,7 +54,7 @@ class Selection:
                     f"Add '{name}' to backbone.position, or remove its options."
                 )
         self.options = {
-            name: parse_config(scheme.Options, options.get(name, {}), f"position.{name}")
+            name: parse_config(scheme.config_type, options.get(name, {}), f"position.{name}")
             for name, scheme in self.types.items()
         }
 

@@ -5,13 +5,13 @@ from torch import Tensor
 
 from mte.core.backbone import Size
 from mte.core.position import Host, PositionPlan
-from mte.position.table import TableOptions, TableScheme, sincos_table
+from mte.position.table import TableConfig, TableScheme, sincos_table
 
 
 class SinCos(TableScheme):
-    def __init__(self, options: TableOptions, host: Host) -> None:
+    def __init__(self, config: TableConfig, host: Host) -> None:
         first = host.stages[0]
-        super().__init__(options, host, [F.pad(sincos_table(first), (0, 0, first.prefix, 0))])
+        super().__init__(config, host, [F.pad(sincos_table(first), (0, 0, first.prefix, 0))])
 
     def plan(self, patches: Tensor, grid: Size, stage: int) -> PositionPlan:
         return PositionPlan(input=self.table_at(grid, 0) if stage == 0 else None)

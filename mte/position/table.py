@@ -14,18 +14,18 @@ from mte.core.position import Host, PositionScheme, Stage, Variance
 from mte.position.resizing import resize_table
 
 
-class TableOptions(Config):
+class TableConfig(Config):
     antialias: bool = True  # as timm resizes; DINO does not
 
 
 class TableScheme(PositionScheme):
     """Holds `table`, and `table1`, `table2` … for later stages: (1, prefix + patches, dim)."""
 
-    Options: ClassVar[type[Config]] = TableOptions
+    config_type: ClassVar[type[Config]] = TableConfig
 
-    def __init__(self, options: TableOptions, host: Host, tables: Sequence[Tensor]) -> None:
+    def __init__(self, config: TableConfig, host: Host, tables: Sequence[Tensor]) -> None:
         """Of `tables`, parameters are trained and plain tensors stay fixed."""
-        super().__init__(options, host)
+        super().__init__(config, host)
         self.names = [f"table{stage or ''}" for stage in range(len(tables))]
         self.grids = [stage.grid for stage in host.stages]
         for name, table in zip(self.names, tables, strict=True):
@@ -33,13 +33,13 @@ class TableScheme(PositionScheme):
 
     def table_at(self, grid: Size, stage: int) -> Tensor:
         table = getattr(self, self.names[stage])
-        return resize_table(table, self.grids[stage], grid, self.options.antialias)
+        return resize_table(table, self.grids[stage], grid, self.config.antialias)
 
     @torch.no_grad()
     def resize(self, grids: Sequence[Size], variance: Variance) -> None:
         for name, old, new in zip(self.names, self.grids, grids, strict=False):
             table = getattr(self, name)
-            resized = resize_table(table, old, new, self.options.antialias, variance)
+            resized = resize_table(table, old, new, self.config.antialias, variance)
             if isinstance(table, nn.Parameter):
                 resized = nn.Parameter(resized, table.requires_grad)
             setattr(self, name, resized)

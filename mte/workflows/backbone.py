@@ -6,7 +6,7 @@ import logging
 from functools import partial
 from typing import Any, get_args
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 from timm.models.swin_transformer import SwinTransformer
 
 from mte.backbones.config import VIT, VIT_KEYS, VIT_POSITION, BackboneConfig
@@ -30,7 +30,7 @@ class BackboneSpec(Config):
     """All that is needed to build a backbone again, apart from its weights."""
 
     backbone: BackboneConfig = BackboneConfig()
-    position: dict[str, dict[str, Any]] = {}  # the schemes' options, by name
+    position: dict[str, dict[str, Any]] = Field(default_factory=dict)  # options by scheme
     image_size: tuple[PositiveInt, PositiveInt]  # height, width; position tables follow it
     channels: PositiveInt = 3
     # The image size before any resizing. Swin's windows, and the kernels and counting tables of
