@@ -7,7 +7,18 @@ from collections.abc import Sequence
 
 import typer
 
-from mte.cli import embed, evaluate, export, inspect, predict, pretrain, recipes
+from mte.cli import (
+    analyze,
+    embed,
+    evaluate,
+    export,
+    inspect,
+    predict,
+    pretrain,
+    recipes,
+    report,
+    study,
+)
 from mte.cli.console import show_messages
 from mte.core.errors import UserError
 
@@ -25,6 +36,9 @@ app.command("eval")(evaluate.command)
 app.command("embed")(embed.command)
 app.command("predict")(predict.command)
 app.command("export")(export.command)
+app.command("study")(study.command)
+app.command("analyze")(analyze.command)
+app.command("report")(report.command)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

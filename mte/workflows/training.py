@@ -19,6 +19,7 @@ from mte.engine.loop import Outcome, train
 from mte.engine.run_folder import RunFolder
 from mte.workflows.assembly import Assembly, assemble
 from mte.workflows.backbone import resolved_spec
+from mte.workflows.best_backbone import BestBackbone
 from mte.workflows.encoder import Encoder
 from mte.workflows.learner import ObjectiveLearner
 from mte.workflows.recipe import Recipe, recipe_values
@@ -56,6 +57,9 @@ def train_recipe(
             processes.count,
             processes.device.type,
         )
+        weights, best = recipe.backbone.weights, None
+        if weights is not None and run.knn is not None:
+            best = BestBackbone(folder.path, run.knn, processes.device)
         outcome = train(
             learner,
             run.loader.batches,
@@ -67,12 +71,14 @@ def train_recipe(
             train=recipe.train,
             optimizer=recipe.optimizer,
             teacher=recipe.teacher,
-            monitors=[] if run.knn is None else [_Knn(run)],
+            monitors=[] if run.knn is None else [_Knn(run, best)],
         )
         encoder = Encoder(learner.evaluated_backbone(), run.start.spec, run.start.preprocessing)
         summary = _summarise(run, outcome, on_main(folder.read_metrics))
         if outcome.finished:
             on_main(lambda: encoder.save(folder.path / "backbone"))
+            if best is not None:
+                summary |= best.conclude(summary, str(weights))
             folder.write_summary(summary)
     return TrainedRun(learner, encoder, run.source.classes, summary)
 
@@ -99,13 +105,18 @@ def run_folder(
 @dataclass(frozen=True)
 class _Knn:
     run: Assembly
+    best: BestBackbone | None = None
 
     def due(self, step: int, total_steps: int) -> bool:
         return self.run.recipe.monitor.due(step, total_steps)
 
     def __call__(self, step: int) -> dict[str, float]:
         assert self.run.knn is not None
-        return {"knn": self.run.knn(self.run.learner.evaluated_backbone())}
+        backbone, start = self.run.learner.evaluated_backbone(), self.run.start
+        score = self.run.knn(backbone)
+        if self.best is not None and step > 0:
+            self.best.offer(Encoder(backbone, start.spec, start.preprocessing), step, score)
+        return {"knn": score}
 
 
 def _summarise(run: Assembly, outcome: Outcome, records: list[dict[str, Any]]) -> dict[str, Any]:

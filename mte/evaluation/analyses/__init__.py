@@ -1,0 +1,1 @@
+"""What a trained backbone has learnt, beyond one accuracy."""

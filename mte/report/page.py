@@ -1,0 +1,37 @@
+"""Renders runs as one HTML page, which holds no script and loads nothing."""
+
+from collections.abc import Sequence
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from mte import __version__
+from mte.report import charts, overview, pictures
+from mte.report.analysis_tables import analysis_tables
+from mte.report.content import RunContent
+from mte.report.style import COLOURS
+
+MARK = b'<meta name="generator" content="mte report'  # tells a report from any other file
+
+
+def render_page(runs: Sequence[RunContent]) -> bytes:
+    environment = Environment(
+        loader=PackageLoader("mte.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"image": pictures.image_uri, "heat": pictures.heat_uri}
+    environment.globals |= {
+        "overview": overview,
+        "analysis_tables": analysis_tables,
+        "analysis_charts": charts.analysis_charts,
+        "colours": COLOURS,
+        "version": __version__,
+    }
+    page = environment.get_template("page.html").render(
+        runs=runs,
+        progress=charts.curve_charts(runs, charts.PROGRESS),
+        health=charts.curve_charts(runs, charts.HEALTH),
+    )
+    return page.encode("utf-8", "backslashreplace")  # a file's name need not be valid text
