@@ -28,7 +28,7 @@ class Augmenter:
         count, views = len(crops), self.views
 
         def draw(purpose: str, width: int) -> Draws:
-            """(views × batch, width). Each purpose has its own, so switching one off moves no other."""
+            """(views × batch, width). By purpose, so switching one off moves no other."""
             purpose = f"{'local' if local else 'global'} {purpose}"
             draws = uniforms(self.seed, purpose, step, places, count * width)
             return draws.reshape(-1, count, width).swapaxes(0, 1).reshape(-1, width)

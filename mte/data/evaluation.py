@@ -13,7 +13,6 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from mte.core.backbone import Size
 from mte.core.errors import UserError
 from mte.core.preprocessing import Preprocessing
 from mte.data.crops import as_tensor, resize
@@ -56,15 +55,14 @@ def eval_batches(
     device: torch.device | str,
     indices: ArrayLike | None = None,
     workers: int | None = None,
-    whole_image: bool = False,
 ) -> Iterator[EvalBatch]:
-    """Each image once and in order. `whole_image` stretches it to size instead of cropping it."""
+    """Each image once and in order."""
     device = torch.device(device)
     chosen = np.arange(len(source)) if indices is None else np.asarray(indices, np.int64)
     jobs = [chosen[start : start + batch_size] for start in range(0, len(chosen), batch_size)]
     if workers is None:  # a worker repays its start only over several batches
         workers = min(automatic_workers(device), len(jobs) // 4)
-    work = partial(_load, source, preprocessing, whole_image)
+    work = partial(_load, source, preprocessing)
     for number, loaded in enumerate(run_jobs(work, jobs, workers, device)):
         if number == 0 and loaded.misfit:
             log.warning(f"{source.description}: {loaded.misfit}")
@@ -86,9 +84,7 @@ def preprocess(image: Any, preprocessing: Preprocessing) -> Tensor:
     return normalise_(unit_floats(images), preprocessing)
 
 
-def _load(
-    source: Source, preprocessing: Preprocessing, whole_image: bool, indices: Indices
-) -> _Loaded:
+def _load(source: Source, preprocessing: Preprocessing, indices: Indices) -> _Loaded:
     images, samples, unreadable = [], [], {}
     for index in indices.tolist():
         try:
@@ -96,7 +92,7 @@ def _load(
         except Unreadable as error:
             unreadable[index] = str(error)
             continue
-        images.append(_fit(pixels, preprocessing, whole_image))
+        images.append(_fit(pixels, preprocessing))
         if pixels.dtype != np.uint8 or preprocessing.low is not None:
             samples.append(_thinned(pixels))
     if len({image.dtype for image in images}) > 1:
@@ -107,13 +103,11 @@ def _load(
     return _Loaded(tensor, kept, unreadable, _misfit(samples, preprocessing))
 
 
-def _fit(pixels: Pixels, preprocessing: Preprocessing, whole_image: bool = False) -> Pixels:
+def _fit(pixels: Pixels, preprocessing: Preprocessing) -> Pixels:
     """Scaled, and at the backbone's size."""
     height, width = preprocessing.image_size
     if pixels.shape[:2] == (height, width):
         return scale_pixels(pixels, preprocessing)
-    if whole_image:
-        return _resized(pixels, (height, width), preprocessing)
     longest = _LONGEST_ASPECT * min(pixels.shape[:2]) * max(height, width) // min(height, width)
     pixels = _centre(pixels, min(pixels.shape[0], longest), min(pixels.shape[1], longest))
     rows, columns = pixels.shape[:2]
@@ -124,12 +118,9 @@ def _fit(pixels: Pixels, preprocessing: Preprocessing, whole_image: bool = False
         max(least_rows, least_columns * rows // columns),
         max(least_columns, least_rows * columns // rows),
     )
-    return _centre(_resized(pixels, size, preprocessing), height, width)
-
-
-def _resized(pixels: Pixels, size: Size, preprocessing: Preprocessing) -> Pixels:
     image = as_tensor(scale_pixels(pixels, preprocessing))
-    return resize(image, size, preprocessing.interpolation)[0].permute(1, 2, 0).numpy()
+    resized = resize(image, size, preprocessing.interpolation)[0].permute(1, 2, 0)
+    return _centre(resized.numpy(), height, width)
 
 
 def _centre(pixels: Pixels, height: int, width: int) -> Pixels:

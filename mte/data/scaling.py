@@ -36,7 +36,7 @@ def fit_preprocessing(
     base = inherited.model_dump() if inherited else {}
     unnormalised = {"mean": (0,) * channels, "std": (1,) * channels}
     scaling = {"image_size": image_size, "low": low, "high": high, "nodata": nodata}
-    fitted = Preprocessing(**base | unnormalised | scaling)
+    fitted = Preprocessing.model_validate(base | unnormalised | scaling)
     mean, std = (inherited.mean, inherited.std) if inherited and fits else survey.statistics(fitted)
     return fitted.model_copy(
         update={

@@ -61,7 +61,7 @@ def _unchanged(result: Any) -> Any:
 
 
 def _leave_signals_to_parent(worker: int) -> None:
-    """Terminals and schedulers signal every process, and the parent needs data until it has saved."""
+    """Terminals and schedulers signal every process, and a run needs data until it has saved."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(signal, "sigtimedwait"):
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)

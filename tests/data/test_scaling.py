@@ -124,14 +124,9 @@ def test_evaluation_resizes_and_crops_as_torchvision_does(size):
     )
 
 
-def test_an_image_of_the_right_size_is_left_alone_and_a_whole_one_is_stretched():
+def test_an_image_of_the_right_size_is_left_alone():
     image = photo()
     assert torch.equal(preprocess(image, unnormalised(32)), T.ToTensor()(image))
-    wide = photo(size=(20, 90))
-    source = open_source(Images([wide]))
-    (batch,) = eval_batches(source, unnormalised(32), batch_size=4, device="cpu", whole_image=True)
-    expected = T.ToTensor()(Image.fromarray(wide).resize((32, 32), Image.Resampling.BICUBIC))
-    torch.testing.assert_close(batch.images[0], expected, atol=2.1 / 255, rtol=0)
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -69,7 +69,7 @@ def test_boxes_are_distributed_as_torchvisions(height, width):
 
 
 def descriptors(views):
-    """For each view: its colours' means, contrast, saturation, sharpness, and its left-right tilt."""
+    """Each view's mean colours, contrast, saturation, sharpness and left-right tilt."""
     grey = views.mean(1)
     return torch.stack(
         [

@@ -47,7 +47,7 @@ class StreamSource(Stream):
         return cell_image(self.spec, self.head[index][1])
 
     def subset(self, indices: ArrayLike) -> Source:
-        raise UserError(f"{self.spec} is streamed, so it cannot be evaluated. Unset data.val.")
+        raise UserError(f"{self.spec} is streamed, so it can only be read in order.")
 
     def endless(self, reader: int, readers: int, seed: int) -> Iterator[tuple[str, Any]]:
         random = np.random.default_rng(derive_seed(seed, "buffer", reader))
@@ -56,7 +56,7 @@ class StreamSource(Stream):
             order = derive_seed(seed, "shards", lap)
             share = self._lap(reader, readers, order)
             first = next(share, None)
-            # With more readers than images a share can be empty, and its reader still needs batches.
+            # A share can be empty, and its reader still needs batches.
             for image in chain([first], share) if first else self._lap(0, 1, order):
                 buffer.append(image)
                 if len(buffer) >= self.buffer_size:
