@@ -1,0 +1,127 @@
+"""Runs that are repeated under each launcher. As a script, does many of them in one launch."""
+
+import json
+import logging
+import os
+import signal
+import sys
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from safetensors.torch import save_file
+
+import mte
+from mte.cli.console import show_messages
+from mte.core.collectives import process_index
+from mte.core.errors import UserError
+from mte.engine.launch import start_processes
+from mte.engine.stepper import Stepper
+from tests.engine import toy
+
+OBJECTIVES = ["dino", "ibot", "mocov3", "byol", "moby", "supervised"]
+COMPARABLE = ["train.steps=4", "train.device=cpu", "optimizer.eps=1e-3", "data.workers=0"]
+
+
+def pretrain(objective, *overrides, monitored=False):
+    def job(images, out):
+        data = [f"data.train={images}", f"data.val={images if monitored else 'null'}"]
+        return mte.pretrain(f"tiny/{objective}", [*data, *COMPARABLE, *overrides], out=out)
+
+    return job
+
+
+def interrupted(job):
+    """Only the last process gets a signal, during the second step."""
+
+    original = Stepper.__call__
+
+    def step(stepper, index, batches):
+        if index == 1 and process_index() == start_processes("cpu").count - 1:
+            signal.raise_signal(signal.SIGUSR1)
+        return original(stepper, index, batches)
+
+    return patch.object(Stepper, "__call__", step)(job)
+
+
+class Uneven:
+    """A monitor that runs the student more often on some processes than on others."""
+
+    def __init__(self, learner):
+        self.student = learner.student
+
+    def due(self, step, total_steps):
+        return step % 2 == 0
+
+    def __call__(self, step):
+        for _ in range(1 + process_index()):
+            score = self.student.head(torch.ones(1, 7)).sum().item()
+        return {"score": score}
+
+
+def toy_job(images, out, batch_norm=False, **settings):
+    learner = toy.Toy(batch_norm)
+    toy.run(out, learner, monitors=[Uneven(learner)], **settings)
+    # An ordinary module again: it can be copied, and run by one process alone.
+    deepcopy(learner.student).eval().logits(torch.ones(1, 12))
+    save_file(learner.tensors(), out / f"returned{process_index()}.safetensors")
+
+
+def spoil_twice(batch):
+    return toy.bad_gradient({3})(toy.bad_image({1})(batch))
+
+
+def fail_on_last_process(images, out):
+    toy.run(out, steps=10**6, spoil=toy.at_step(2, lambda: 1 / (1 - process_index())))
+
+
+PER_TENSOR = {"clip": 0.05, "clip_per": "tensor", "freeze": {"prototypes": 0.5}}
+JOBS = {name: pretrain(name) for name in OBJECTIVES} | {
+    "swin": pretrain(
+        "moby",
+        "backbone.name=swin_tiny_patch4_window7_224",
+        "backbone.args={embed_dim: 8, depths: [2, 2], num_heads: [1, 2], window_size: 4}",
+    ),
+    "batch norm": pretrain("dino", "backbone.stem=conv", monitored=True),
+    "recomputed": pretrain(
+        "ibot",
+        "train.activation_checkpointing=true",
+        "train.device_batch_size=2",
+        "backbone.position=lape",
+        "optimizer.freeze.patch_embedding=1",
+    ),
+    "bf16": pretrain(
+        "dino",
+        "train.precision=bf16",
+        "train.checkpoint_every=3",
+        "teacher.momentum=0.9995",
+        "teacher.final_momentum=0.9995",
+    ),
+    "interrupted": interrupted(pretrain("ibot")),
+    "continued": pretrain("ibot"),
+    "toy clipped": partial(toy_job, optimizer=PER_TENSOR, device_batch_size=2),
+    "toy frozen": partial(toy_job, optimizer={"clip": 0.1, "frozen_blocks": 1, "layer_decay": 0.5}),
+    "toy skips": partial(toy_job, batch_norm=True, optimizer=PER_TENSOR, spoil=spoil_twice),
+    "toy lars": partial(toy_job, optimizer={"name": "lars"}),
+    "toy failure": fail_on_last_process,
+}
+
+
+def main(images, root, plan):
+    """`plan` lists (launcher's name, its environment, job's name)."""
+    show_messages(logging.INFO if os.environ["RANK"] == "0" else logging.WARNING)
+    for launcher, environment, name in json.loads(Path(plan).read_text()):
+        out = Path(root) / launcher / name
+        with patch.dict(os.environ, environment):
+            start_processes("cpu")
+            try:
+                JOBS[name](images, out)
+            except UserError as error:
+                out.parent.mkdir(exist_ok=True)
+                out.with_suffix(f".refused{process_index()}").write_text(str(error))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
