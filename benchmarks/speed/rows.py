@@ -1,0 +1,164 @@
+"""The measures. Each returns its details, in which `figure` is the one number that it is about."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from mte.objectives import OBJECTIVES
+from mte.workflows.cost import matrix_product_rate
+from mte.workflows.recipe import Recipe
+
+from . import exported, ours, peer, views
+from .bench import EPOCH, Bench
+from .contest import Clock, Order, Round, alternate, in_child, ratio, started, summary
+
+Details = dict[str, Any]
+
+
+def small(objective: str, bench: Bench) -> Details:
+    return _against_peer(bench, bench.small(objective), heavy=False)
+
+
+def vits(objective: str, bench: Bench) -> Details:
+    recipe = bench.vits(objective, local_views=8, batch=8, mte=False)
+    return _against_peer(bench, recipe, heavy=True)
+
+
+def utilisation(bench: Bench) -> Details:
+    recipe = bench.vits("dino", local_views=8, batch=8, mte=False)
+    batch, gigaflops = recipe.train.batch_size, _gigaflops(recipe)["step"]
+    rounds = bench.compare({"ours": bench.ours(recipe)}, heavy=True)["ours"]
+
+    def best_rate() -> float:
+        torch.set_num_threads(bench.cores)
+        dtype = torch.bfloat16 if bench.on_gpu else torch.float32
+        return max(matrix_product_rate(bench.device, dtype) for _ in range(10)) / 1e9
+
+    rate = in_child(best_rate)
+    at_that_rate = [replace(each, seconds=batch * gigaflops / rate) for each in rounds]
+    figures = {"gflops_per_image": gigaflops, "matrix_product_gflops_per_second": rate}
+    return ratio(at_that_rate, rounds) | figures | {"ours": summary(rounds, batch)}
+
+
+def on_one_core(
+    our_loop: Callable[[Recipe, Clock], None],
+    peer_loop: Callable[[Recipe, Clock], None],
+    bench: Bench,
+) -> Details:
+    recipe = bench.vits("dino", local_views=8, batch=8, mte=False)
+    loops = {"ours": partial(our_loop, recipe), "peer": partial(peer_loop, recipe)}
+    with started(loops, together=False) as sides:
+        # Photographs differ in size, so both sides take the same ones in each round.
+        order = Order(turns=max(24 // recipe.train.batch_size, 1))
+        rounds = alternate(sides, order, bench.repeats or 5)
+    return ratio(rounds["peer"], rounds["ours"], "cpu_seconds") | _summaries(rounds, recipe)
+
+
+def mte_overhead(objective: str, local_views: int, batch: int, bench: Bench) -> Details:
+    recipes = {
+        name: bench.vits(objective, local_views=local_views, batch=batch, mte=name == "on")
+        for name in ("on", "off")
+    }
+    rounds = bench.compare({name: bench.ours(r) for name, r in recipes.items()}, heavy=True)
+    details = ratio(rounds["on"], rounds["off"]) | _summaries(rounds, recipes["on"])
+    counts = {name: _gigaflops(recipe) for name, recipe in recipes.items()}
+    flops = {part: count / counts["off"][part] for part, count in counts["on"].items()}
+    return details | {"flops_ratio": flops, "gflops_per_image": counts}
+
+
+def mte_overhead_cifar10(bench: Bench) -> Details:
+    """The figure is that of the dearest recipe."""
+    recipes = {
+        f"{name} {enabled}": bench.on_cifar10(f"cifar10/{name}", {"mte.enabled": enabled})
+        for name in OBJECTIVES
+        for enabled in (True, False)
+    }
+    rounds = bench.compare({key: bench.ours(recipe) for key, recipe in recipes.items()})
+    details = {}
+    for name in OBJECTIVES:
+        pair = {"on": rounds[f"{name} True"], "off": rounds[f"{name} False"]}
+        details[name] = ratio(pair["on"], pair["off"]) | _summaries(pair, recipes[f"{name} True"])
+    dearest = max(details.values(), key=lambda each: each["figure"])
+    return {"figure": dearest["figure"], "spread": dearest["spread"], **details}
+
+
+def export(bench: Bench) -> Details:
+    recipe = replace(bench, compile=False).vits("ibot", local_views=0, batch=8, mte=True)
+    models = exported.models(in_child(partial(exported.export, recipe)))
+    # At a batch of 8, a GPU would only show how fast Python launches its kernels.
+    batch = recipe.train.batch_size * (8 if bench.on_gpu else 1)
+    rounds = bench.compare(
+        {
+            name: partial(exported.infer, build, batch, bench.device, bench.cores)
+            for name, build in models.items()
+        }
+    )
+    counts = in_child(lambda: {name: exported.gigaflops(build) for name, build in models.items()})
+    details = {name: summary(rounds[name], batch) | {"gflops": counts[name]} for name in models}
+    details["load_backbone"] |= ratio(rounds["load_backbone"], rounds["stock"])
+    flops = {"flops_ratio": counts["exported"] / counts["stock"]}
+    return ratio(rounds["exported"], rounds["stock"]) | flops | details
+
+
+def scaling(bench: Bench) -> Details:
+    """A tiny model that logs every step, in which any cost that grows would show the soonest."""
+    recipe = bench.on_cifar10("tiny/dino", {"data.workers": 0, "mte.enabled": False})
+    repeats, order = bench.repeats or 5, Order(turns=10)
+    short_steps = (repeats + 1) * order.turns
+    loops = {"short": bench.ours(recipe, EPOCH // 10), "long": bench.ours(recipe, EPOCH)}
+    with started(loops, together=bench.on_gpu) as sides:
+        sides["long"].run(Order(turns=19 * short_steps))
+        alternate(sides, order, 1)
+        rounds = alternate(sides, order, repeats)
+    sizes = {"steps": [short_steps, 20 * short_steps], "images": [EPOCH // 10, EPOCH]}
+    return ratio(rounds["long"], rounds["short"]) | sizes | _summaries(rounds, recipe)
+
+
+def _against_peer(bench: Bench, recipe: Recipe, heavy: bool) -> Details:
+    """The peer's settings race for one round, and the winner is timed afresh against ours."""
+    peers = {
+        f"{workers} workers, {threads} threads": partial(
+            peer.train, recipe, bench.device, workers, threads
+        )
+        for workers, threads in bench.peer_settings(heavy)
+    }
+    with started({"ours": bench.ours(recipe), **peers}, together=bench.on_gpu) as sides:
+        bench.settle(sides, heavy)
+        trial = Order(seconds=2 * bench.order.seconds)
+        tried = {name: recipe.train.batch_size / sides[name].run(trial).seconds for name in peers}
+        best = max(tried, key=tried.__getitem__)
+        for name in peers.keys() - {best}:
+            sides[name].close()
+        rounds = bench.rounds({"ours": sides["ours"], "peer": sides[best]}, heavy)
+    memory = rounds["ours"][-1].peak_gb / rounds["peer"][-1].peak_gb
+    details = {"memory_ratio": memory, "peer_setting": best, "peer_trials": tried}
+    return ratio(rounds["peer"], rounds["ours"]) | _summaries(rounds, recipe) | details
+
+
+def _summaries(rounds: dict[str, list[Round]], recipe: Recipe) -> Details:
+    batch = recipe.train.batch_size
+    return {"batch": batch} | {name: summary(each, batch) for name, each in rounds.items()}
+
+
+def _gigaflops(recipe: Recipe) -> dict[str, float]:
+    eager = recipe.model_copy(update={"train": recipe.train.model_copy(update={"compile": False})})
+    return in_child(partial(ours.gigaflops, eager))
+
+
+ROWS: dict[str, Callable[[Bench], Details]] = {
+    "small_dino": partial(small, "dino"),
+    "small_mocov3": partial(small, "mocov3"),
+    "vits_dino": partial(vits, "dino"),
+    "vits_ibot": partial(vits, "ibot"),
+    "utilisation": utilisation,
+    "loader": partial(on_one_core, views.our_loader, views.peer_loader),
+    "mte_overhead": partial(mte_overhead, "ibot", 0, 16),
+    "photometric": partial(on_one_core, views.our_photometric, views.peer_photometric),
+    "mte_overhead_multicrop": partial(mte_overhead, "dino", 8, 8),
+    "mte_overhead_cifar10": mte_overhead_cifar10,
+    "export": export,
+    "scaling": scaling,
+}
