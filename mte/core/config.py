@@ -87,7 +87,7 @@ def _explain(problem: ErrorDetails, config_type: type[Config], prefix: str) -> s
     if problem["type"] == "value_error":
         reason = problem["msg"].removeprefix("Value error, ")
         return f"{key}: {reason}" if key else reason
-    if problem["type"] == "model_type":
+    if problem["type"] in ("model_type", "dict_type"):
         return f"'{key}' is a section, not a value. Set one of its keys, as {key}.KEY=VALUE."
     return f"{key} cannot be {problem['input']!r}. {problem['msg']}."
 

@@ -34,6 +34,7 @@ class Recipe(Config):
     teacher: TeacherConfig = TeacherConfig()
     train: TrainConfig = TrainConfig()
     monitor: Annotated[MonitorConfig, Operational] = MonitorConfig()
+    report: Annotated[bool, Operational] = False  # end by writing report.html
 
 
 def load_recipe(recipe: str | os.PathLike[str], overrides: Overrides = ()) -> Recipe:

@@ -1,12 +1,22 @@
 """Stacked heads against ten heads made of torch's own layers."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
+from lightly.utils.lars import LARS
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
 from mte.core.objective import Setting
+from mte.core.roles import parameter_roles
+from mte.engine.clipping import Clipper
+from mte.engine.config import OptimizerConfig
+from mte.engine.groups import trained_parameters
+from mte.engine.launch import Processes
+from mte.engine.optimizer import build_optimizer, prepare_step
+from mte.engine.replicated import Replicated
 from mte.objectives import find_objective
 from mte.objectives.stacked import StackedBatchNorm, StackedLinear
 
@@ -80,3 +90,51 @@ def test_value_and_gradient(section, copies, batch):
     torch.testing.assert_close(fast, literal)
     direction = torch.randn_like(fast)
     torch.testing.assert_close(*(torch.autograd.grad(y, x, direction) for y in (fast, literal)))
+
+
+@pytest.mark.parametrize("name", ["adamw", "lars"])
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_optimiser_steps_equal_those_of_ten_separate_heads(objective, name):
+    lr, decay, limit, eps = 0.1, 0.3, 0.02, 1e-3
+    head = stacked_head(OBJECTIVES[objective])
+    separate = [separate_head(head, copy).float() for copy in range(COPIES)]
+    head.float()
+
+    config = OptimizerConfig(name=name, eps=eps, clip=limit, clip_per="tensor", lars_trust=0.5)
+    roles = parameter_roles(head, "heads", lambda _: 1)
+    trained = trained_parameters(SimpleNamespace(student=head, roles=lambda: roles), config, 2)
+    ours = Replicated(
+        head, trained, build_optimizer(trained, config), Processes(torch.device("cpu"))
+    )
+    clip = Clipper(ours, config)
+
+    tensors = [p for p in nn.ModuleList(separate).parameters() if p.requires_grad]
+    groups = [
+        {"params": [p for p in tensors if p.ndim > 1], "weight_decay": decay},
+        {"params": [p for p in tensors if p.ndim == 1], "weight_decay": 0},
+    ]
+    if name == "lars":
+        theirs = LARS(groups, lr, momentum=0.9, trust_coefficient=0.5, eps=eps)
+    else:
+        theirs = torch.optim.AdamW(groups, lr, eps=eps)
+
+    x = torch.randn(COPIES, 2, 8, DIM)
+    start = head(x).detach()
+    for step in range(2):
+        wanted = torch.randn_like(start)
+        F.mse_loss(head(x), wanted).backward()
+        clip(step, None)
+        prepare_step(ours.optimizer, step, lr, decay, torch.tensor(True))
+        ours.step()
+
+        theirs.zero_grad()
+        F.mse_loss(mean_of_separate(separate, x), wanted).backward()
+        for tensor in tensors:
+            nn.utils.clip_grad_norm_(tensor, limit)
+        theirs.step()
+    assert (head(x) - start).abs().max() > 0.01
+    for copy, plain in enumerate(separate):
+        stepped = separate_head(head, copy).float()
+        torch.testing.assert_close(
+            *(list(m.parameters()) for m in (stepped, plain)), atol=1e-4, rtol=0
+        )
