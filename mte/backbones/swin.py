@@ -71,7 +71,7 @@ class SwinBackbone(TimmBackbone):
         wanted = self.position.host.stages[-1].blocks[-count:]
         return [self._read(x, plan) for block, x, plan in self._run(images) if block in wanted]
 
-    def forward_intermediates(  # type: ignore[override]
+    def forward_intermediates(
         self,
         images: Tensor,
         indices: Indices = None,

@@ -72,7 +72,7 @@ class TimmBackbone(Backbone):
         working = [size for size in (*near, self.built_size) if self._try(size) is None]
         if not working and self._try(usual) is not None:
             raise UserError(
-                f"{type(self.model).__name__} cannot be a backbone at size {show_size(image_size)}: "
+                f"{type(self.model).__name__} is no backbone at size {show_size(image_size)}: "
                 f"{problem}. Try its usual size, {show_size(usual)}, check backbone.args, or "
                 "choose another model."
             )

@@ -34,7 +34,7 @@ _PLAIN_VIT_PARTS = (
 
 def create_timm_model(
     config: BackboneConfig, image_size: Size, channels: int
-) -> tuple[nn.Module, dict[str, Any]]:
+) -> tuple[Any, dict[str, Any]]:
     """The model without a classifier, and the arguments with which timm builds it."""
     _check(config)
     required = {"num_classes": 0, "in_chans": channels}
@@ -47,7 +47,7 @@ def create_timm_model(
     # Stated even when it is 0, because some constructors default to more.
     dropping = [{"drop_path_rate": config.drop_path}] + ([] if config.drop_path else [{}])
     for dropped, sized in product(dropping, sizing):
-        arguments = required | dropped | sized | config.args
+        arguments: dict[str, Any] = required | dropped | sized | config.args
         try:
             return timm.create_model(config.name, **arguments), arguments
         except TypeError as error:

@@ -25,7 +25,7 @@ class VisionTransformer(Backbone):
         self, config: BackboneConfig, image_size: Size, channels: int, make_schemes: MakeSchemes
     ) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.channels = config, channels
         self.dim = self.mask_dim = dim = config.dim
         self.pool = config.pool or "cls"
         self.prefix = (self.pool == "cls") + config.registers
@@ -139,7 +139,12 @@ class VisionTransformer(Backbone):
     def _embed(
         self, images: Tensor, extra: ExtraTokens | None = None, mask: PatchMask | None = None
     ) -> tuple[Tensor, Size, StagePlan]:
-        grid = self.grid((images.shape[-2], images.shape[-1]))
+        if images.ndim != 4 or images.shape[1] != self.channels:
+            raise UserError(
+                f"The backbone takes a batch of shape (images, {self.channels}, height, width), "
+                f"not {tuple(images.shape)}. Stack what the encoder's `preprocess` gives."
+            )
+        grid = self.grid((images.shape[2], images.shape[3]))
         patches = self.patch_embed(images, mask)
         count = 0 if extra is None else extra.values.shape[0]
         hidden = count if extra is not None and extra.read_only else 0

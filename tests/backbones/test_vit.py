@@ -209,6 +209,12 @@ def test_a_size_that_patches_do_not_cover_is_refused(size, remedy):
         vit()(torch.randn(1, 3, *size))
 
 
+@pytest.mark.parametrize("shape", [(3, 8, 12), (2, 1, 8, 12)])
+def test_a_batch_of_the_wrong_shape_is_refused(shape):
+    with pytest.raises(UserError, match=r"\(images, 3, height, width\)"):
+        vit()(torch.randn(shape))
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
