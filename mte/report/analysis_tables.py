@@ -37,15 +37,14 @@ def analysis_tables(analysis: dict[str, Any]) -> dict[str, Table]:
 
 
 def _tokens(tokens: dict[str, Any]) -> Table:
+    knn, nmi = tokens["knn"], tokens["nmi"]
+    shades = zip(_ranked(list(knn.values())), _ranked(list(nmi.values())), strict=True)
     return Table(
         "Each token alone",
-        ["token", *tokens["knn"]],
-        [
-            ["k-NN", *(f"{score:.1f}" for score in tokens["knn"].values())],
-            ["NMI", *(f"{score:.3f}" for score in tokens["nmi"].values())],
-        ],
+        ["token", "k-NN", "NMI"],
+        [[name, f"{knn[name]:.1f}", f"{nmi[name]:.3f}"] for name in knn],
         note="NMI compares k-means clusters with the classes. Fused is all auxiliary tokens.",
-        shades=[_ranked(list(tokens[score].values())) for score in ("knn", "nmi")],
+        shades=[list(row) for row in shades],
     )
 
 
@@ -82,7 +81,7 @@ def _cka(tokens: dict[str, Any]) -> Table:
         ["token", *names],
         [[name, *(f"{x:.2f}" for x in row)] for name, row in zip(names, cka, strict=True)],
         note="At 1, two tokens hold the same features up to a rotation and a scale.",
-        shades=cka,
+        shades=[[x**3 for x in row] for row in cka],  # most of the interest lies near 1
     )
 
 

@@ -32,6 +32,11 @@ def study(
     config, cells = read_study(file, overrides)
     if out is None and not dry_run:
         raise UserError("The study needs a folder. Add --out DIR, or --dry-run to see its runs.")
+    if config.grid and config.held_out is None:
+        logger.warning(
+            "The grid is scored on the test images, so a value chosen from it would flatter the "
+            "result. To tune, add study.held_out=0.1."
+        )
     start_processes(cells[0].recipe.train.device)
     name, folder = Path(file).stem, None if out is None else StudyFolder(Path(out).expanduser())
     on_main(lambda: folder and folder.check(name))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
+from math import prod
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -19,6 +20,7 @@ from mte.workflows.recipe import Layer, Recipe, load_recipe
 FORMAT_VERSION = 1
 _MOST_RUNS = 1000
 _NAME = re.compile(r"[a-z0-9][a-z0-9_+-]{0,39}")  # a file's name on any system
+_SECTIONS = ("settings", "groups", "arms", "grid")
 _SHARED_KEYS = ("data.train", "data.val", "data.image_column", "data.label_column")
 
 Score = Literal["knn", "linear", "classifier"]
@@ -31,6 +33,7 @@ class StudyConfig(Config):
     settings: Layer = Field(default_factory=dict)  # recipe keys for every run
     groups: dict[str, Layer | None] = Field(default_factory=dict)  # each has all the arms
     arms: dict[str, Layer | None] = Field(min_length=1)
+    only: Annotated[tuple[str, ...], CommaSeparated] = ()  # the arms to run; empty: all
     grid: Layer = Field(default_factory=dict)  # recipe keys, each with a list of values
     seeds: Annotated[tuple[NonNegativeInt, ...], CommaSeparated, Field(min_length=1)] = (0, 1, 2)
 
@@ -40,8 +43,25 @@ class StudyConfig(Config):
     shifts: Annotated[tuple[PositiveInt, ...], CommaSeparated] = ()
     sizes: Annotated[tuple[PositiveInt, ...], CommaSeparated] = ()
 
+    @property
+    def chosen_arms(self) -> list[str]:
+        return [arm for arm in self.arms if arm in self.only or not self.only]
+
     @model_validator(mode="after")
     def _check(self) -> Self:
+        mentioned = list(self.only)
+        for group in self.groups.values():
+            within = (group or {}).get("arms", {})
+            if not isinstance(within, dict) or not all(
+                isinstance(v, dict) for v in within.values()
+            ):
+                raise ValueError(
+                    "A group's `arms` gives keys by arm, as in {mte: {optimizer.lr: 1e-3}}."
+                )
+            mentioned += within
+        for name in mentioned:
+            if name not in self.arms:
+                raise ValueError(f"There is no arm '{name}'. {suggest(name, self.arms)}")
         for name in (*self.groups, *self.arms):
             if not _NAME.fullmatch(name):
                 raise ValueError(
@@ -96,43 +116,50 @@ def read_study(
     path: str | os.PathLike[str], overrides: Overrides
 ) -> tuple[StudyConfig, list[Cell]]:
     path = Path(path).expanduser()
-    values = read_yaml(path)
-    version = values.get("format_version", FORMAT_VERSION)
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise UserError(f"{path} is for a newer version of mte. Upgrade mte-pretrain.")
+    values = _with_bases(path)
     given = parse_overrides(overrides, _Arguments)
     own = given.pop("study", {})
     if not isinstance(own, Mapping):
         raise UserError("'study' is a section, not a value. Set a key, such as study.seeds=0,1.")
-    if own.get("recipe") is not None:
-        own = {**own, "recipe": str(find_recipe(own["recipe"]).resolve())}  # typed here, not there
+    if own.get("recipe") is not None:  # a typed path starts from here, not from the file
+        own = {**own, "recipe": str(find_recipe(str(own["recipe"])).resolve())}
     if not values.get("arms"):
         raise UserError(f"{path} is not a study: it lists no `arms`. See docs/studies.md.")
     config = parse_config(StudyConfig, merge(values, own), "study")
+    _check_size(config)
+    _check_keys(config, given)
     return config, list(_cells(config, given, path.parent))
 
 
+def _with_bases(path: Path, above: tuple[Path, ...] = ()) -> Layer:
+    if path.resolve() in above:
+        raise UserError(f"{path} is its own base, directly or through others. Change its `base`.")
+    # A section whose keys are all commented out changes nothing.
+    values = {k: v for k, v in read_yaml(path).items() if v is not None or k not in _SECTIONS}
+    version = values.get("format_version", FORMAT_VERSION)
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UserError(f"{path} is for a newer version of mte. Upgrade mte-pretrain.")
+    if (base := values.pop("base", None)) is None:
+        return values
+    return merge(_with_bases(path.parent / str(base), (*above, path.resolve())), values)
+
+
 def _cells(config: StudyConfig, given: Layer, folder: Path) -> Iterator[Cell]:
-    grid = flatten(config.grid)
-    count = len(config.arms) * len(config.seeds) * max(1, len(config.groups))
-    for values in grid.values():
-        count *= len(values)
-    if count > _MOST_RUNS:
-        raise UserError(f"The study has {count:,} runs, and may have {_MOST_RUNS:,}. Divide it.")
-    _check_keys(config, given)
-    groups, points = config.groups or {"": None}, list(product(*grid.values()))
-    for (group, in_group), chosen, arm in product(groups.items(), points, config.arms):
-        point, in_arm = dict(zip(grid, chosen, strict=True)), dict(config.arms[arm] or {})
+    grid, arms = flatten(config.grid), config.chosen_arms
+    for group, chosen, arm in product(config.groups or [""], product(*grid.values()), arms):
+        point = dict(zip(grid, chosen, strict=True))
+        in_group, in_arm = dict(config.groups.get(group) or {}), dict(config.arms[arm] or {})
+        in_both = in_group.pop("arms", {}).get(arm) or {}
         own = {key: in_arm.pop(key) for key in _ArmKeys.model_fields if key in in_arm}
-        layers = (config.settings, in_group or {}, given, in_arm, parse_overrides(point, Recipe))
+        layers = (config.settings, in_group, given, in_arm, in_both, parse_overrides(point, Recipe))
         try:
             keys = parse_config(_ArmKeys, own)
-            _check_references(keys, arm, list(config.arms))
+            _check_references(keys, arm, config)
             recipe = _recipe(config.recipe, layers, folder)
         except UserError as error:
             raise UserError(f"In the arm '{f'{group}.{arm}'.lstrip('.')}': {error}") from None
-        first = next(iter(config.arms))
-        against = keys.against if keys.against is not None else () if arm == first else (first,)
+        named = [name for name in keys.against or () if name in arms]
+        against = tuple(name for name in named or arms[:1] if name != arm)
         yield Cell(group, point, arm, recipe, against, keys.time_of, keys.untrained)
 
 
@@ -149,10 +176,19 @@ def _recipe(name: str | None, layers: tuple[Layer, ...], folder: Path) -> Recipe
     return load_recipe(find_recipe(str(name), folder), values)
 
 
+def _check_size(config: StudyConfig) -> None:
+    count = len(config.chosen_arms) * len(config.seeds) * max(1, len(config.groups))
+    count *= prod(map(len, flatten(config.grid).values()))
+    if count > _MOST_RUNS:
+        raise UserError(f"The study has {count:,} runs, and may have {_MOST_RUNS:,}. Divide it.")
+
+
 def _check_keys(config: StudyConfig, given: Layer) -> None:
     """Refuse a key that would make arms equal, or score them on different images."""
+    groups = [group or {} for group in config.groups.values()]
+    by_groups = {key for group in groups for key in flatten(group)}
     by_arms = {key for arm in config.arms.values() for key in flatten(arm or {})}
-    by_groups = {key for group in config.groups.values() for key in flatten(group or {})}
+    by_arms |= {key.split(".", 2)[-1] for key in by_groups if key.startswith("arms.")}
     grid, typed = flatten(config.grid).keys(), flatten(given).keys()
     if "recipe" in typed:
         raise UserError("The study's own keys begin with `study.`. Give study.recipe=NAME.")
@@ -163,21 +199,20 @@ def _check_keys(config: StudyConfig, given: Layer) -> None:
             f"The study's arms or its grid vary {clash[0]}, so it cannot be set for all runs. "
             "Change it in the study's file."
         )
-    if clash := sorted(grid & by_arms):
-        raise UserError(f"Both the grid and an arm set {clash[0]}. Drop it from one of them.")
     if clash := sorted((by_arms | by_groups | grid) & set(_SHARED_KEYS)):
         raise UserError(f"All runs of a study read the same images. Give {clash[0]} as key=value.")
 
 
-def _check_references(keys: _ArmKeys, arm: str, arms: list[str]) -> None:
-    others, earlier = [name for name in arms if name != arm], arms[: arms.index(arm)]
+def _check_references(keys: _ArmKeys, arm: str, config: StudyConfig) -> None:
+    others = [name for name in config.arms if name != arm]
     for name in keys.against or ():
         if name not in others:
             raise UserError(f"`against` names no other arm '{name}'. {suggest(name, others)}")
+    earlier = config.chosen_arms[: config.chosen_arms.index(arm)]
     if keys.time_of is not None and (keys.untrained or keys.time_of not in earlier):
         raise UserError(
-            f"`time_of` must name an arm above this one, and this one must train. "
-            f"{suggest(keys.time_of, earlier)}"
+            "`time_of` must name an arm that runs before this one, and this one must train. "
+            + suggest(keys.time_of, earlier)
         )
 
 

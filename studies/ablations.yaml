@@ -1,0 +1,17 @@
+# mte study studies/ablations.yaml data.train=CIFAR_TRAIN data.val=CIFAR_TEST --out DIR
+# Give study.recipe=cifar10/OBJECTIVE for the objective that gains most in mte.yaml.
+title: MTE without each of its parts, CIFAR-10
+recipe: cifar10/mocov3
+settings:
+  train: {steps: 1500, checkpoint_every: 250}
+  monitor: {every: 0, bank: 5000, queries: 1000}
+scores: [knn, linear]
+arms:
+  mte: {mte.enabled: true}
+  no_cls_tokens: {mte.cls_tokens: 0}
+  no_ten: {mte.ten: false}
+  no_pooled_tokens: {mte.pooled_tokens: 0}
+  no_distillation: {mte.distillation: false}
+  shared_heads: {mte.shared_heads: true}
+  identical_start: {mte.identical_start: true}
+  baseline: {mte.enabled: false}

@@ -1,0 +1,30 @@
+# mte study studies/position.yaml data.train=CIFAR_TRAIN data.val=CIFAR_TEST --out DIR
+title: Position schemes under supervised training, CIFAR-10
+recipe: cifar10/supervised
+settings:
+  mte.enabled: false
+  # A convolutional stem leaks position, and the layer-wise schemes need several blocks.
+  backbone: {stem: linear, patch_size: 4, depth: 3, dim: 64, heads: 2}
+  train: {steps: 1000, checkpoint_every: 250}
+  monitor: {every: 0, bank: 2000, queries: 1000}
+scores: [classifier, knn]
+shifts: [1, 2, 4]
+sizes: [24, 48]
+arms:
+  learned: {backbone.position: learned}
+  none: {backbone.position: none}
+  sincos: {backbone.position: sincos}
+  rope: {backbone.position: rope}
+  lape: {backbone.position: lape}
+  # PVG and MPVG pool by the mean, which may be all of their gain.
+  learned_mean: {backbone.position: learned, backbone.pool: mean}
+  pvg: {backbone.position: pvg, against: [learned, learned_mean]}
+  mpvg: {backbone.position: mpvg, against: [learned, pvg, mpvg_bias]}
+  mpvg_bias: {backbone.position: mpvg, position.mpvg.last: bias}
+  cope: {backbone.position: cope}
+  sape2: {backbone.position: sape2}
+  sape2_interval:
+    {backbone.position: sape2, position.sape2.sum: interval, against: [learned, sape2]}
+  sape2+learned: {backbone.position: [sape2, learned]}
+  peg: {backbone.position: peg}
+  cpe: {backbone.position: cpe}

@@ -1,0 +1,85 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+import mte
+from mte.cli.main import main
+from mte.workflows.analyze_run import StoredRun
+from mte.workflows.recipe import load_recipe
+from mte.workflows.training import train_recipe
+from tests.studies.pictures import QUICK
+
+
+@pytest.fixture
+def run(finished_run, tmp_path):
+    return shutil.copytree(finished_run, tmp_path / "run")
+
+
+def test_the_command_prints_what_it_stores_and_agrees_with_the_runs_own_knn(run, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["analyze", str(run), "sizes=16,32", "shifts=2", "--json"])
+    result = json.loads(capsys.readouterr().out)
+    assert result == json.loads((run / "analysis.json").read_text())
+    knn = json.loads((run / "summary.json").read_text())["knn_end"]
+    assert result["knn"] == result["tokens"]["knn"]["global"] == knn
+    assert result["sizes"]["16"] == {"off": knn}
+    assert list(result["sizes"]["32"]) == ["off", "constant", "measured"]
+    assert result["tokens"]["names"] == ["global", "cls1", "cls2", "pool1", "pool2"]
+    assert list(result["position_correlation"]) == ["0", "1"]
+
+
+def test_the_tables_keep_class_names_as_text(run, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["analyze", str(run), "sizes=", "shifts="])
+    text = capsys.readouterr().out
+    assert "| a\\|b & $x^$" in text
+    assert "| \\<script>" in text
+
+
+@pytest.mark.parametrize(("objective", "network"), [("dino", "teacher"), ("mocov3", "student")])
+def test_the_tokens_are_those_of_the_evaluated_network(hostile_data, tmp_path, objective, network):
+    recipe = load_recipe(f"tiny/{objective}", QUICK | {"data.train": hostile_data[0]})
+    learner = train_recipe(recipe, tmp_path).learner
+    stored = StoredRun.read(tmp_path)
+    expected = getattr(learner, network).readout.state_dict()
+    restored = stored.readout(stored.encoder()).state_dict()
+    torch.testing.assert_close(restored, expected, rtol=0, atol=0)
+
+    sample, notes = stored.sample()  # without data.val
+    assert not set(sample.bank.indices) & set(sample.queries.indices)
+    assert "training images stand in" in notes[0]
+
+
+def test_without_labels_there_is_cka_and_no_accuracy(run, hostile_data):
+    images = f"{hostile_data[0]}/*/*.png"
+    result = mte.analyze(run, train=images, test=images)
+    assert set(result["tokens"]) == {"names", "cka"}
+    assert "knn" not in result
+
+
+def test_without_the_checkpoint_the_backbone_is_still_analysed(run):
+    shutil.rmtree(run / "checkpoints")
+    result = mte.analyze(run, ["sizes=", "shifts=1"])
+    assert "tokens" not in result
+    assert list(result["shifts"]) == ["1"]
+    assert "checkpoint is gone" in result["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("key", "cause"),
+    [("sizes=20", "Use 16 or 24"), ("shifts=16", "smaller shifts"), ("bnk=1", "'bank'")],
+)
+def test_a_bad_key_is_refused_before_anything_is_written(run, key, cause):
+    with pytest.raises(mte.UserError, match=cause):
+        mte.analyze(run, [key])
+    assert not (run / "analysis.json").exists()
+
+
+def test_only_a_finished_run_is_analysed(run, tmp_path):
+    with pytest.raises(mte.UserError, match="is not a run"):
+        mte.analyze(tmp_path)
+    (run / "summary.json").unlink()
+    with pytest.raises(mte.UserError, match="Finish it with: mte pretrain"):
+        mte.analyze(run)
