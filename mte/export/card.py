@@ -21,19 +21,7 @@ def snippet(usage: Usage, preprocessing: Preprocessing) -> str:
 def model_card(subject: Subject, format: str, code: str) -> str:
     config, preprocessing = subject.config, subject.preprocessing
     height, width = preprocessing.image_size
-    rows = {
-        "Architecture": config.name,
-        "Position": ", ".join(config.position),
-        "Parameters": f"{sum(p.numel() for p in subject.backbone.parameters()):,}",
-        "Input": f"float32, (batch, {preprocessing.channels}, {height}, {width})",
-        "Output": f"(batch, {subject.backbone.dim}): "
-        + ("the class token" if subject.backbone.pool == "cls" else "the mean of the patches"),
-    }
-    scaling = "Scale each file's full integer range to 0–1; float images are taken as 0–1."
-    if preprocessing.low:
-        scaling = f"Scale {preprocessing.low}–{preprocessing.high} to 0–1, and clip."
-    missing = "NaN" if preprocessing.nodata is None else f"NaN or {preprocessing.nodata:g}"
-    table = "\n".join(f"| {name} | {value} |" for name, value in rows.items())
+    pooling = "the class token" if subject.backbone.pool == "cls" else "the mean of the patches"
     return f"""---
 library_name: {format}
 pipeline_tag: image-feature-extraction
@@ -46,16 +34,15 @@ training data and of any weights that it started from still apply.
 
 | | |
 |---|---|
-{table}
+| Architecture | {config.name} |
+| Position | {", ".join(config.position)} |
+| Parameters | {sum(parameter.numel() for parameter in subject.backbone.parameters()):,} |
+| Input | float32, (batch, {preprocessing.channels}, {height}, {width}) |
+| Output | (batch, {subject.backbone.dim}): {pooling} |
 
 ## Preprocessing
 
-1. Unless the image is {height}×{width} already, resize it ({preprocessing.interpolation}, \
-antialiased, keeping its proportions) until it covers that size divided by \
-{preprocessing.crop_fraction:g}, and crop {height}×{width} from the centre.
-2. {scaling}
-3. Subtract the mean {preprocessing.mean} and divide by {preprocessing.std}.
-4. Set values that were missing ({missing}) to 0.
+{_steps(preprocessing)}
 
 ## Use
 
@@ -65,5 +52,25 @@ antialiased, keeping its proportions) until it covers that size divided by \
 """
 
 
+def _steps(preprocessing: Preprocessing) -> str:
+    size = "×".join(map(str, preprocessing.image_size))
+    missing = "NaN" if preprocessing.nodata is None else f"NaN or {preprocessing.nodata:g}"
+    span = "the full range of the file's integer type"
+    if preprocessing.low and preprocessing.high:
+        span = f"the range from {_listed(preprocessing.low)} to {_listed(preprocessing.high)}"
+    return (
+        f"1. Scale {span} to 0–1, and clip. Set missing values ({missing}) to the mean.\n"
+        f"2. Unless the image is {size} already, resize it ({preprocessing.interpolation}, "
+        "antialiased, keeping its proportions) until it covers that size divided by "
+        f"{preprocessing.crop_fraction:g}, and crop {size} from the centre.\n"
+        f"3. Subtract the mean {_listed(preprocessing.mean)}, "
+        f"and divide by {_listed(preprocessing.std)}."
+    )
+
+
 def _per_channel(name: str, values: tuple[float, ...]) -> str:
-    return f"{name} = np.float32({[float(f'{value:.9g}') for value in values]}).reshape(-1, 1, 1)"
+    return f"{name} = np.float32({_listed(values)}).reshape(-1, 1, 1)"
+
+
+def _listed(values: tuple[float, ...]) -> str:
+    return "[" + ", ".join(f"{value:.9g}" for value in values) + "]"  # all that float32 holds

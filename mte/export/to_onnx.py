@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.export import Dim
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mte.export.manifest import KEY
 from mte.export.subject import GraphFormat, Subject, Usage
-from mte.export.to_pt2 import trace, untraceable
+from mte.export.to_pt2 import DYNAMIC_BATCH, trace, untraceable
 
 _OPSET = 18
 _MOST_BYTES = 2 * 10**9  # a protobuf message holds 2 GiB, and the graph needs some of it
@@ -29,17 +29,21 @@ class Onnx(GraphFormat):
         # onnxruntime, which checks the result, otherwise reports its use over the network.
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         try:
-            program = torch.onnx.export(
-                trace(subject),
-                input_names=["images"],
-                output_names=["features"],
-                dynamic_shapes=({0: Dim("batch")},),
-                opset_version=_OPSET,
-                verbose=False,
-            )
+            # With a logit bias, the exporter's passes disagree on the fused kernel's strides.
+            with sdpa_kernel(SDPBackend.MATH):
+                program = torch.onnx.export(
+                    trace(subject),
+                    input_names=["images"],
+                    output_names=["features"],
+                    dynamic_shapes=DYNAMIC_BATCH,
+                    opset_version=_OPSET,
+                    verbose=False,
+                )
         except torch.onnx.OnnxExporterError as error:
             raise untraceable(subject, "The ONNX exporter", error) from None
         assert program is not None
+        for node in program.model.graph:
+            node.metadata_props.clear()  # source lines, with the paths of this installation
         program.model.metadata_props[KEY] = json.dumps(record)
         program.save(folder / "model.onnx", external_data=False)
         return {}

@@ -13,6 +13,7 @@ from mte.core.errors import UserError
 from mte.export.manifest import KEY
 from mte.export.subject import GraphFormat, Subject, Usage
 
+DYNAMIC_BATCH = ({0: Dim("batch")},)
 _RECORD = f"{KEY}.json"
 
 
@@ -42,9 +43,12 @@ def trace(subject: Subject) -> ExportedProgram:
     # Two images, because a batch of one would be taken for a constant.
     images = torch.zeros(2, subject.preprocessing.channels, *subject.image_size)
     try:
-        return torch.export.export(subject.backbone, (images,), dynamic_shapes=({0: Dim("batch")},))
+        program = torch.export.export(subject.backbone, (images,), dynamic_shapes=DYNAMIC_BATCH)
     except Exception as error:  # users' own backbones and schemes can fail in any way
         raise untraceable(subject, "torch.export", error) from None
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it holds the paths of this installation
+    return program
 
 
 def untraceable(subject: Subject, tool: str, error: Exception) -> UserError:

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from timm.models import adapt_input_conv
 
+import mte
 from mte import UserError
 from mte.backbones.config import BackboneConfig
 from mte.backbones.weights.channels import adapt_channels
@@ -79,3 +80,19 @@ def test_every_channel_is_read_and_the_response_to_grey_is_kept(old, new):
 def test_channels_are_adapted_as_timm_does_where_they_divide(channels):
     filters = torch.randn(4, 3, 2, 2)
     assert_close(adapt_channels(filters, channels), adapt_input_conv(channels, filters.clone()))
+
+
+@pytest.mark.slow
+def test_a_run_from_a_checkpoint_is_repeated_by_its_own_config(tmp_path):
+    torch.save({"teacher": timm_vit(img_size=48, reg_tokens=1).state_dict()}, tmp_path / "dino.pth")
+    settings = {
+        "backbone.weights": f"{tmp_path}/dino.pth#heads=4#variance=measured",
+        "data.train": "builtin:fashion-mnist#test",
+        "train": {"steps": 2, "batch_size": 4, "device": "cpu"},
+    }
+    mte.pretrain("tiny/dino", settings, out=tmp_path / "first")
+    mte.pretrain(tmp_path / "first" / "config.yaml", out=tmp_path / "second")
+    first, second = (mte.load_backbone(tmp_path / run) for run in ("first", "second"))
+    config, images = first.spec.backbone, torch.randn(2, 3, 32, 32)
+    assert (config.dim, config.heads, config.registers, config.weights) == (16, 4, 1, None)
+    assert torch.equal(first(images), second(images))
