@@ -3,7 +3,7 @@
 title: MTE without each of its parts, CIFAR-10
 recipe: cifar10/mocov3
 settings:
-  train: {steps: 1500, checkpoint_every: 250}
+  train: {steps: 3000, checkpoint_every: 250}
   monitor: {every: 0, bank: 5000, queries: 1000}
 scores: [knn, linear]
 arms:

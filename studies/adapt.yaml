@@ -5,8 +5,8 @@ settings:
   views: {preset: grey, size: 56, global_scale: [0.6, 1.0], blur: 0}
   optimizer.frozen_blocks: 8
   teacher.momentum: 0.97 # so short a run needs a teacher that keeps up
-  train: {steps: 200, checkpoint_every: 50}
-  monitor: {every: 100, bank: 1000, queries: 500}
+  train: {steps: 150, checkpoint_every: 50}
+  monitor: {every: 75, bank: 1000, queries: 500}
 arms:
   start: {untrained: true}
   without_mte: {mte.enabled: false}

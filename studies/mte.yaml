@@ -1,7 +1,7 @@
 # mte study studies/mte.yaml data.train=CIFAR_TRAIN data.val=CIFAR_TEST --out DIR
 title: MTE on and off, CIFAR-10
 settings:
-  train: {steps: 1500, checkpoint_every: 250}
+  train: {steps: 3000, checkpoint_every: 250}
   monitor: {every: 0, bank: 5000, queries: 1000}
 scores: [knn, linear]
 # Where mte_tuning.yaml prefers another rate than the recipe's, give it by arm:

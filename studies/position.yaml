@@ -4,8 +4,9 @@ recipe: cifar10/supervised
 settings:
   mte.enabled: false
   # A convolutional stem leaks position, and the layer-wise schemes need several blocks.
-  backbone: {stem: linear, patch_size: 4, depth: 3, dim: 64, heads: 2}
-  train: {steps: 1000, checkpoint_every: 250}
+  # Each scheme pools as in its paper: by the class token, unless it needs the mean.
+  backbone: {stem: linear, patch_size: 4, depth: 3, pool: null}
+  train: {steps: 800, checkpoint_every: 250}
   monitor: {every: 0, bank: 2000, queries: 1000}
 scores: [classifier, knn]
 shifts: [1, 2, 4]

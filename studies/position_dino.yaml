@@ -3,6 +3,6 @@
 base: position.yaml
 title: Position schemes under DINO with MTE, CIFAR-10
 recipe: cifar10/dino
-settings: {mte.enabled: true, train.steps: 600}
+settings: {mte.enabled: true, train.steps: 500}
 scores: [knn, linear]
 only: [learned, mpvg, sape2+learned] # the usual table, and the best of two papers

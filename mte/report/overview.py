@@ -109,7 +109,7 @@ def comparison_table(runs: Sequence[RunContent]) -> Table:
         values = [show(run.settings[key]) if key in run.settings else "–" for run in runs]
         if len(set(values)) > 1:
             rows.append([key, *values])
-    note = "Single runs differ by chance too; `mte study` repeats them with several seeds."
+    note = "Single runs differ by chance too; a study repeats them with several seeds."
     return Table(
         "Results, and the keys that differ", ["", *(r.name for r in runs)], rows, note=note
     )

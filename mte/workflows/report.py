@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from mte.backbones.config import VIT, VIT_KEYS
 from mte.backbones.weights.files import check_version, read_json
 from mte.core.backbone import Backbone
 from mte.core.config import flatten
@@ -55,7 +56,8 @@ def write_report(
 
     contents = []
     for run, name in zip(stored, _names(stored), strict=True):
-        settings = flatten(run.recipe.model_dump(mode="json"))
+        unread = set() if run.recipe.backbone.name == VIT else set(VIT_KEYS)
+        settings = flatten(run.recipe.model_dump(mode="json", exclude={"backbone": unread}))
         content = RunContent(name, settings, read_records(run.path / "metrics.jsonl"), run.summary)
         if train is None and test is None:
             content.analysis = _stored_analysis(run)
@@ -143,7 +145,7 @@ def _starting_weights(run: StoredRun, seen: Examination) -> Backbone:
 
 def _compare(content: RunContent, seen: Examination, at_start: tuple[Features, Features]) -> None:
     at_end = seen.global_features()
-    before, after = (feature_health(queries.values) for _, queries in (at_start, at_end))
+    before, after = (feature_health(q.values.to(seen.device)) for _, q in (at_start, at_end))
     content.change = {key: (before[key], after[key]) for key in before.keys() & after.keys()}
     if seen.sample.classes is not None:
         first, last = (seen.sample.hits(*features, seen.device) for features in (at_start, at_end))

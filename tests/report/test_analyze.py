@@ -1,12 +1,20 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
+from PIL import Image
 
 import mte
+from mte.backbones.config import BackboneConfig
 from mte.cli.main import main
+from mte.core.preprocessing import Preprocessing
+from mte.data.sources import open_source
+from mte.workflows.analyze_robustness import score_sizes
 from mte.workflows.analyze_run import StoredRun
+from mte.workflows.backbone import BackboneSpec, build_backbone
+from mte.workflows.encoder import Encoder, resize_encoder
 from mte.workflows.recipe import load_recipe
 from mte.workflows.training import train_recipe
 from tests.studies.pictures import QUICK
@@ -19,7 +27,7 @@ def run(finished_run, tmp_path):
 
 def test_the_command_prints_what_it_stores_and_agrees_with_the_runs_own_knn(run, capsys):
     with pytest.raises(SystemExit, match="0"):
-        main(["analyze", str(run), "sizes=16,32", "shifts=2", "--json"])
+        main(["analyze", str(run), "sizes=16,32", "shifts=2", "device=cpu", "--json"])
     result = json.loads(capsys.readouterr().out)
     assert result == json.loads((run / "analysis.json").read_text())
     knn = json.loads((run / "summary.json").read_text())["knn_end"]
@@ -50,6 +58,23 @@ def test_the_tokens_are_those_of_the_evaluated_network(hostile_data, tmp_path, o
     sample, notes = stored.sample()  # without data.val
     assert not set(sample.bank.indices) & set(sample.queries.indices)
     assert "training images stand in" in notes[0]
+
+
+def test_each_correction_gives_the_features_of_the_whole_image_under_it(hostile_data):
+    config = BackboneConfig(patch_size=8, dim=16, depth=1, heads=2)
+    spec = BackboneSpec(backbone=config, image_size=(16, 16))
+    preprocessing = Preprocessing(image_size=(16, 16), mean=(0.5,) * 3, std=(9,) * 3)
+    encoder = Encoder(build_backbone(spec), spec, preprocessing).eval()
+    queries = open_source(hostile_data[1]).subset([0])
+    features_as_score = SimpleNamespace(queries=queries, accuracy=lambda _, q, __: q.values)
+    found = score_sizes(encoder, (32,), None, features_as_score, torch.device("cpu"), 0)["32"]
+
+    enlarged = Image.open(queries.name(0)).resize((32, 32), Image.Resampling.BICUBIC)
+    for variance, features in found.items():
+        resized = resize_encoder(encoder, (32, 32), variance)
+        expected = resized(resized.preprocess(enlarged)[None])
+        torch.testing.assert_close(features, expected, rtol=0, atol=1e-3)
+    assert (found["off"] - found["constant"]).abs().max() > 3e-3
 
 
 def test_without_labels_there_is_cka_and_no_accuracy(run, hostile_data):
