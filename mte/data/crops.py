@@ -1,6 +1,5 @@
 """Random resized crops: image by image for large ones, and as matrix products for tiny ones."""
 
-import warnings
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -77,8 +76,12 @@ def between(bounds: tuple[float, float] | Draws, draws: Draws) -> Draws:
 
 def as_tensor(pixels: Pixels) -> Tensor:
     """(1, channels, height, width) with channels last in memory, where resizing is fastest."""
-    with warnings.catch_warnings(action="ignore"):  # that Pillow's arrays are read-only
-        return torch.from_numpy(np.ascontiguousarray(pixels)[None]).permute(0, 3, 1, 2)
+    # Unsqueezed by torch: NumPy gives a new axis the stride 0, which hides that layout from torch.
+    return (
+        torch.from_numpy(np.require(pixels, requirements=["C", "W"]))
+        .unsqueeze(0)
+        .permute(0, 3, 1, 2)
+    )
 
 
 def resize(images: Tensor, size: Size, interpolation: str) -> Tensor:

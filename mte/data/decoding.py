@@ -22,6 +22,8 @@ _PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "JPEG2000", "TIFF
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG_DEPTH, _PNG_COLOUR_TYPE = 24, 25  # places in the header
 
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS rules
+
 
 def decode(image: Any, channels: int | None = None, least_side: int | None = None) -> Pixels:
     """A path, a file's bytes, a Pillow image, an array or a channels-first tensor as pixels.
@@ -77,8 +79,7 @@ def _from_file(file: Any, channels: int | None, least_side: int | None) -> Pixel
 
 def _open_with_pillow(file: Any) -> Image.Image:
     Image.init()
-    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-        picture = Image.open(file, formats=[name for name in _PILLOW_FORMATS if name in Image.OPEN])
+    picture = Image.open(file, formats=[name for name in _PILLOW_FORMATS if name in Image.OPEN])
     _check_size(picture.height * picture.width)
     return picture
 
@@ -98,6 +99,8 @@ def _from_pillow(picture: Image.Image, channels: int | None) -> Pixels:
     elif picture.mode not in ("L", "LA", "RGB", "RGBA", "F") and picture.mode[0] != "I":
         picture = picture.convert("RGB")
     pixels = np.atleast_3d(np.asarray(picture))
+    if picture.format == "PPM" and picture.mode == "I":  # Pillow widens a 16-bit PGM
+        pixels = pixels.astype(np.uint16)
     if picture.mode in ("LA", "RGBA") and channels != pixels.shape[2]:
         pixels = _without_alpha(pixels)
     return _upright(pixels, orientation)
@@ -189,7 +192,7 @@ def _usual_type(pixels: Pixels) -> Pixels:
     if pixels.dtype.kind == "f":
         with np.errstate(over="ignore"):
             return np.ma.filled(pixels.astype(np.float32, copy=False), np.nan)
-    return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
+    return np.require(pixels, pixels.dtype.newbyteorder("="), ["C", "W"])
 
 
 def _check_size(pixels: int, values: int = 0) -> None:

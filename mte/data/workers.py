@@ -1,5 +1,6 @@
 """Runs jobs in order, here or in worker processes that stay a few jobs ahead."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -66,12 +67,14 @@ def _leave_signals_to_parent(worker: int) -> None:
     if hasattr(signal, "sigtimedwait"):
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+        threading.Thread(target=_end_with_parent, daemon=True).start()
 
 
-def _end_with_parent(parent: int) -> None:
-    while os.getppid() == parent:
+def _end_with_parent() -> None:
+    # The two differ where a fork server starts the workers.
+    starter, parent = os.getppid(), multiprocessing.parent_process()
+    while os.getppid() == starter:
         received = signal.sigtimedwait({signal.SIGTERM}, 0.2)
-        if received is not None and received.si_pid == parent:
+        if received and parent and received.si_pid == parent.pid:
             break
     os._exit(0)

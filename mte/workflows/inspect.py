@@ -23,6 +23,7 @@ from mte.data.views import ViewsConfig
 from mte.data.workers import automatic_workers
 
 _IMAGES_READ = 5_000
+_IMAGES_PER_WORKER = 256
 
 
 class InspectConfig(Config):
@@ -56,7 +57,9 @@ def inspect(
         problem = str(error)
 
     indices = spread(images.reachable, images.reachable if read_all else _IMAGES_READ)
-    workers = automatic_workers(torch.device("cuda")) if data.workers is None else data.workers
+    workers = data.workers
+    if workers is None:  # as for a GPU run, since no network needs the cores
+        workers = min(automatic_workers(torch.device("cuda")), len(indices) // _IMAGES_PER_WORKER)
     channels = preprocessing.channels if preprocessing else data.channels
     census = take_census(images, indices, channels, data.nodata, workers)
     sheet = None

@@ -159,6 +159,7 @@ def tiff_header(side):
     return file.getvalue()
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("header", [png_header, npy_header, tiff_header])
 @pytest.mark.parametrize("side", [12_500, 60_000])
 def test_an_image_past_the_limit_is_refused_from_its_header(header, side):

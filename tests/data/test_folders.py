@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pytest
 
+import mte
 from mte.core.errors import UserError
 from mte.data.labels import match_labels, require_labels
 from mte.data.sources import open_source
@@ -112,6 +113,14 @@ def test_a_split_that_lacks_the_middle_class_keeps_the_others_right(tmp_path, wa
     assert "train has no images of: aa" in warnings_logged()
     with pytest.raises(UserError, match="no class in common"):
         match_labels(train, other)
+
+
+def test_a_split_that_lacks_the_middle_class_gets_the_right_accuracy(tmp_path):
+    colours = {"a": (255, 0, 0), "b": (0, 255, 0), "c": (0, 0, 255)}
+    write(tmp_path / "train", {f"{n}/{i}.png": flat(colours[n]) for n in "abc" for i in range(3)})
+    write(tmp_path / "test", {f"{name}/1.png": flat(colours[name]) for name in "ac"})
+    result = mte.evaluate("knn", "pixels", train=tmp_path / "train", test=tmp_path / "test")
+    assert (result["top1"], result["n_test"]) == (100, 2)
 
 
 def test_a_subset_keeps_the_classes_and_has_its_own_fingerprint(tmp_path):

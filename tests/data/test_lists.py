@@ -75,9 +75,20 @@ def test_columns_can_be_named(tmp_path):
     assert (os.path.basename(source.name(0)), source.classes) == ("é.png", ("cat",))
 
 
-def test_a_missing_label_is_reported_with_its_line(tmp_path):
+def test_numbers_name_the_same_class_with_or_without_a_point(tmp_path):
+    text = "".join(f"img/a.png,{label}\n" for label in ("10", "1.0E+01", "2.0", "2", "2.5", "07"))
+    assert open_list(tmp_path, text).classes == ("2", "07", "10", "2.5")
+
+
+def test_classes_that_differ_only_in_case_get_a_warning(tmp_path, warnings_logged):
+    assert len(open_list(tmp_path, CLEAN + "img/a.png,Dog\n").classes) == 3
+    assert "'Dog' and 'dog' are separate classes" in warnings_logged()
+
+
+@pytest.mark.parametrize("blank", ["", "NaN", "n/a", "#N/A", "#DIV/0!"])
+def test_a_missing_label_is_reported_with_its_line(tmp_path, blank):
     with pytest.raises(UserError, match="line 5 has no label"):
-        require_labels(open_list(tmp_path, CLEAN + "img/a.png,\n"))
+        require_labels(open_list(tmp_path, CLEAN + f"img/a.png,{blank}\n"))
 
 
 @pytest.mark.parametrize(

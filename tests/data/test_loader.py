@@ -44,7 +44,7 @@ def test_a_place_sees_the_same_however_the_batch_is_made(varied, views):
     for split in (BatchSplit(5, 3), BatchSplit(1, 3, 5)):
         found = global_batches(varied, split, views=views)
         torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
-    data = {"workers": 2, "cache_mb": 0}
+    data = {"cache_mb": 0}
     assert torch.equal(global_batches(varied, BatchSplit(15), views=views, data=data), expected)
     assert torch.equal(global_batches(varied, BatchSplit(15), (1, 3), views=views), expected[15:])
     assert not torch.equal(global_batches(varied, BatchSplit(15), views=views, seed=1), expected)
@@ -129,6 +129,16 @@ def test_the_best_device_at_hand_gives_the_cpus_views_even_under_autocast(varied
     assert ((found - expected).abs() > 1e-3).float().mean() < 0.002
 
 
+@pytest.mark.slow
+def test_workers_change_nothing(varied):
+    alone, helped = (
+        global_batches(varied, BatchSplit(5, 1, 3), views=MULTI_CROP, data={"workers": workers})
+        for workers in (0, 2)
+    )
+    assert torch.equal(alone, helped)
+
+
+@pytest.mark.slow
 def test_workers_outlive_signals_meant_for_the_run_and_end_with_the_batches():
     others = set(multiprocessing.active_children())
     batches = loader([photo()] * 4, 2, data={"workers": 1}).batches(0, 50)
@@ -142,6 +152,17 @@ def test_workers_outlive_signals_meant_for_the_run_and_end_with_the_batches():
     assert [next(batches).step for _ in range(20)] == list(range(1, 21))
     batches.close()
     assert not worker.is_alive()
+
+
+@pytest.mark.slow
+def test_a_worker_ends_when_its_parent_asks():  # as Python does on exit
+    others = set(multiprocessing.active_children())
+    batches = loader([photo()] * 4, 2, data={"workers": 1}).batches(0, 50)
+    next(batches)
+    (worker,) = set(multiprocessing.active_children()) - others
+    worker.terminate()
+    worker.join(60)
+    assert worker.exitcode == 0
 
 
 @pytest.mark.parametrize(

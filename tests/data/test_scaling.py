@@ -29,13 +29,15 @@ def unit(image, fitted):
     return (preprocess(image, fitted) * std + mean).numpy()
 
 
-@pytest.mark.parametrize("format", ["PNG", "TIFF"])
+@pytest.mark.parametrize("format", ["PNG", "TIFF", "PPM"])
 @pytest.mark.parametrize("top", [65535, 4095])
 def test_a_deep_ramp_is_still_a_ramp_that_uses_the_range(tmp_path, format, top):
     content = encoded((RAMP * top).round().astype(np.uint16), format)
     fitted = fit(write(tmp_path, {"ramp.png": content}))
     assert (fitted.low, fitted.high) == ((0,), (top,))
     np.testing.assert_allclose(unit(content, fitted)[0], RAMP, atol=2e-4)
+    whole_type = unit(content, fit(tmp_path, scaling="full"))[0]
+    np.testing.assert_allclose(whole_type, RAMP * top / 65535, atol=2e-4)
 
 
 def test_a_hot_pixel_does_not_set_the_range():
@@ -129,7 +131,7 @@ def test_an_image_of_the_right_size_is_left_alone():
     assert torch.equal(preprocess(image, unnormalised(32)), T.ToTensor()(image))
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_evaluation_leaves_out_what_it_cannot_read_and_substitutes_nothing(tmp_path, workers):
     deep = np.full((8, 8), 257 * 4, np.uint16)
     files = {"0.png": flat(0), "1.png": b"", "2.png": b"", "3.png": flat(3, 20), "4.png": deep}

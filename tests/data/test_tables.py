@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
 from mte.core.batch import BatchSplit
 from mte.core.errors import UserError
@@ -142,6 +142,7 @@ def write_shards(folder, suffix, sizes):
 @pytest.mark.parametrize(
     ("suffix", "sizes", "workers"), [("parquet", [24], 2), ("tar", [6] * 4, 0)]
 )
+@pytest.mark.slow
 def test_streaming_readers_share_out_the_images_and_write_no_copy(
     tmp_path, tables, suffix, sizes, workers
 ):
@@ -156,6 +157,7 @@ def test_streaming_readers_share_out_the_images_and_write_no_copy(
     assert not list(tables.config.HF_DATASETS_CACHE.rglob("*.arrow"))
 
 
+@pytest.mark.slow
 def test_uneven_shards_give_equal_batch_counts_and_a_resumed_stream_is_reshuffled(tmp_path):
     spec = write_shards(tmp_path, "parquet", [11, 1])
     seen = Counter()
@@ -189,6 +191,7 @@ def test_a_torch_dataset_gives_its_images_and_labels():
     ]
     named = Images([Image.fromarray(flat(1)), flat(2)], targets=[1, 0])
     named.classes = ["dog", "cat"]
+    assert contents(open_source(Subset(named, [1]))) == [(2, "dog")]
     assert contents(open_source(named)) == [(1, "cat"), (2, "dog")]
     assert contents(open_source(Images([{"img": flat(4), "label": "eel"}]))) == [(4, "eel")]
     with pytest.raises(UserError, match="Labels are needed"):

@@ -12,7 +12,7 @@ from torchvision.transforms import RandomResizedCrop
 from mte.core.config import parse_config
 from mte.core.errors import UserError
 from mte.data import photometric
-from mte.data.crops import DRAWS_PER_BOX, Crops
+from mte.data.crops import DRAWS_PER_BOX, Crops, as_tensor, resize
 from mte.data.views import ViewsConfig
 from tests.data.samples import PLAIN, first_batch, photo, unnormalised
 
@@ -59,6 +59,11 @@ def test_both_ways_of_cropping_equal_pillows(interpolation, size):
         assert (crops.of_image(images[row], draws[row])[view].int() - expected).abs().max() <= 1
 
 
+def test_resizing_keeps_the_channels_last():
+    resized = resize(as_tensor(photo())[..., 3:20, 5:30], (8, 8), "bicubic")
+    assert resized.is_contiguous(memory_format=torch.channels_last)
+
+
 @pytest.mark.parametrize(("height", "width"), [(60, 100), (10, 200)])
 def test_boxes_are_distributed_as_torchvisions(height, width):
     image, scale, aspect = torch.empty(1, height, width), (0.05, 1), (3 / 4, 4 / 3)
@@ -84,11 +89,10 @@ def descriptors(views):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("side", [32, 80], ids=["tiny", "image by image"])
-def test_views_are_distributed_as_lightlys(side):
+def test_views_are_distributed_as_lightlys():
     from lightly.transforms import DINOTransform
 
-    count, image = 1500, photo(3, (side, side + 16))
+    count, image = 1500, photo(3, (56, 72))
     random.seed(0)
     np.random.seed(0)
     sizes = {"global_crop_size": 32, "local_crop_size": 16}
@@ -106,9 +110,8 @@ def test_views_are_distributed_as_lightlys(side):
 
     # Samples of this size from one distribution pass 0.085 once in a thousand, over 21 comparisons.
     assert distance() < 0.085
-    if side == 32:
-        for change in ({"solarize": 0}, {"grey": 0}, {"flip": 0}, {"jitter": 0.4}, {"blur": 0.5}):
-            assert distance(**change) > 0.085, change
+    for change in ({"solarize": 0}, {"grey": 0}, {"flip": 0}, {"jitter": 0.4}, {"blur": 0.5}):
+        assert distance(**change) > 0.085, change
 
 
 def test_every_step_can_be_switched_off():

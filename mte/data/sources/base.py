@@ -1,6 +1,7 @@
 """What every source offers: images by index, their names, and labels if there are any."""
 
 import hashlib
+import logging
 import re
 import unicodedata
 from abc import ABC, abstractmethod
@@ -16,6 +17,7 @@ from torch.utils.data import get_worker_info
 from mte.data.decoding import decode
 from mte.data.pixels import Pixels
 
+log = logging.getLogger(__name__)
 Indices = NDArray[np.int64]
 _CACHE_ENTRY_BYTES = 400  # Python's own cost of keeping an array
 
@@ -85,7 +87,15 @@ class Source(ABC):
 
     @cached_property
     def labelling(self) -> Labelling | str:
-        return self._labelling()
+        labelling = self._labelling()
+        if isinstance(labelling, Labelling):
+            spellings = {name.casefold(): name for name in labelling.classes}
+            if name := next((n for n in labelling.classes if spellings[n.casefold()] != n), None):
+                log.warning(
+                    f"{self.description}: '{name}' and '{spellings[name.casefold()]}' "
+                    "are separate classes. Spell them alike if they are one."
+                )
+        return labelling
 
     @property
     def classes(self) -> tuple[str, ...] | None:

@@ -11,6 +11,7 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".npy", ".webp", ".avif"),
     *(".bmp", ".gif", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k"),
 )
+_SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN", "System Volume Information"}
 _SIZES_IN_FINGERPRINT = 4096
 _CONTENTS_IN_FINGERPRINT = 256
 _PROBE_BYTES = 4096
@@ -80,4 +81,4 @@ def is_image_name(name: str) -> bool:
 
 def is_hidden(name: str) -> bool:
     """What editors, archivers and file servers leave among the images."""
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+    return name.startswith(".") or name in _SYSTEM_FOLDERS

@@ -4,6 +4,7 @@ import csv
 import io
 import logging
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from itertools import islice
@@ -28,6 +29,8 @@ _ROWS_EXAMINED = 100
 _DELIMITERS = ",;\t| "
 # Windows' Western encoding is the only legacy one tried: short lists cannot tell the rest apart.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_NO_VALUE = re.compile(r"nan|null|#?n/a|#[a-z/0]+[!?]", re.IGNORECASE)  # as spreadsheets write it
+_FLOAT = re.compile(r"-?\d+(\.0+|(\.\d+)?E\+\d\d)")
 
 Row = tuple[int, list[str]]  # the line number, and the cells
 
@@ -52,7 +55,7 @@ def open_list(path: str, config: DataConfig) -> FileSource:
                 continue
             paths.append(file)
             if label is not None:
-                labels.append(_cell(cells, label))
+                labels.append(_as_label(_cell(cells, label)))
                 unlabelled = unlabelled or (None if labels[-1] else line)
     except csv.Error as error:
         raise UserError(f"Cannot read {path} as a list: {error}. Check its quotes.") from None
@@ -159,6 +162,13 @@ def _label_column(
 
 def _cell(cells: list[str], index: int) -> str:
     return cells[index] if index < len(cells) else ""
+
+
+def _as_label(cell: str) -> str:
+    """`3.0` is the class `3`, as pandas and spreadsheets may write it. `03` stays as it is."""
+    if _FLOAT.fullmatch(cell) and float(cell).is_integer():
+        return str(int(float(cell)))
+    return "" if _NO_VALUE.fullmatch(cell) else cell
 
 
 def _as_path(cell: str, root: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, Subset
 
 from mte.core.errors import UserError
 from mte.data.config import DataConfig
@@ -51,7 +51,7 @@ class DatasetSource(Source):
         return item, None
 
     def _labelling(self) -> Labelling | str:
-        targets = getattr(self.dataset, "targets", None)
+        targets = _targets(self.dataset)
         try:
             if targets is None and self._item(0)[1] is not None:
                 log.info(f"Reading every item of {self.description}, which has no `targets`.")
@@ -60,7 +60,7 @@ class DatasetSource(Source):
             return f"it has no `targets`, and an item cannot be read ({error})"
         if targets is None or any(target is None or np.ndim(target) for target in targets):
             return "its items do not each have one label"
-        labels, classes = np.asarray(targets), getattr(self.dataset, "classes", None)
+        labels, classes = np.asarray(targets), _classes(self.dataset)
         if labels.dtype.kind in "iu" and labels.min() < 0:
             return "some of its labels are negative"
         if classes is not None and labels.dtype.kind in "iu" and labels.max() < len(classes):
@@ -73,3 +73,15 @@ class DatasetSource(Source):
                 yield self.read(index).tobytes()
             except Unreadable:
                 yield b"unreadable"
+
+
+def _targets(dataset: Any) -> Any:
+    if isinstance(dataset, Subset) and (targets := _targets(dataset.dataset)) is not None:
+        return [targets[index] for index in dataset.indices]
+    return getattr(dataset, "targets", None)
+
+
+def _classes(dataset: Any) -> Any:
+    if isinstance(dataset, Subset):
+        return _classes(dataset.dataset)
+    return getattr(dataset, "classes", None)
