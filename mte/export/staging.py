@@ -55,8 +55,8 @@ def _write(path: Path, content: bytes) -> None:
 
 
 def _swap(new: Path, target: Path, aside: Path) -> None:
-    if not target.is_dir():
-        new.replace(target)
+    if not (new.is_dir() and target.is_dir()):
+        new.replace(target)  # which fails where a file would take a folder's place
         return
     target.rename(aside)
     try:

@@ -6,6 +6,7 @@ import pytest
 
 import mte
 from mte.export import to_timm
+from mte.export.staging import staged
 from tests.export.exporting import refusal
 from tests.weights.samples import run_command, small_encoder
 
@@ -105,3 +106,10 @@ def test_mistakes_in_the_command(tmp_path, capsys, monkeypatch, flags, cause):
     assert run_command("export", "run", "--out=out", *flags) == 2
     assert cause in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_a_staged_file_never_takes_a_folders_place(tmp_path):
+    (tmp_path / "results" / "kept").mkdir(parents=True)
+    with pytest.raises(mte.UserError, match="Cannot write"), staged(tmp_path / "results") as new:
+        new.write_text("{}")
+    assert (tmp_path / "results" / "kept").is_dir()

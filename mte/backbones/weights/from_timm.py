@@ -9,7 +9,7 @@ import timm
 from timm.models import PretrainedCfg
 from torch import Tensor
 
-from mte.backbones.config import BackboneConfig
+from mte.backbones.config import VIT_POSITION, BackboneConfig
 from mte.backbones.timm_models import plain_vit_keys
 from mte.backbones.weights.files import read_folder_tensors
 from mte.backbones.weights.hub import download_error
@@ -68,7 +68,7 @@ def timm_weights(
     tableless = arguments.get("pos_embed") == "none"
     with_table = config.model_copy(update={"args": arguments | {"pos_embed": "learn"}})
     if keys := plain_vit_keys(with_table if tableless else config):
-        config = BackboneConfig(**keys, **({"position": ("none",)} if tableless else {}))
+        config = BackboneConfig(**keys, position=("none",) if tableless else VIT_POSITION)
         tensors = with_whole_table(tensors, image_size, config.patch_size)
     elif is_swin(tensors):
         tensors = with_timm_stages(tensors)
