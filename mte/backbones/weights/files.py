@@ -42,7 +42,7 @@ def check_version(record: Mapping[str, Any], known: int, path: Path) -> None:
     version = record.get("format_version")
     if version not in range(1, known + 1):
         raise UserError(
-            f"{path} has format version {version}, and this version of mte reads up to {known}. "
+            f"{path} has format version {version!r}, and this mte reads up to {known}. "
             "Upgrade mte-pretrain."
         )
 
