@@ -29,4 +29,9 @@ def pretrain(
         raise UserError(
             "The run needs a folder. Add --out FOLDER, or --dry-run to only see a plan."
         )
-    return train_recipe(loaded, out).summary
+    summary = train_recipe(loaded, out).summary
+    if loaded.report and summary["finished"]:
+        from mte.workflows.report import write_report  # matplotlib is slow to import
+
+        write_report(out)
+    return summary

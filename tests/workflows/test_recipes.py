@@ -5,7 +5,14 @@ from mte.core.overrides import to_yaml
 from mte.workflows.catalogue import shipped_recipes
 from mte.workflows.recipe import load_recipe, recipe_values
 
-TEXT = "# Größe\nbase: tiny/dino\noptimizer:\n  lr: 1e-3\ndata:\n  train: mes données, 2024/été\nviews:\n"
+TEXT = """# Größe
+base: tiny/dino
+optimizer:
+  lr: 1e-3
+data:
+  train: mes données, 2024/été
+views:
+"""
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
