@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from mte.backbones.weights.files import check_version, read_json
+from mte.core.collectives import process_index
 from mte.engine.launch import on_main
 from mte.evaluation.monitor import KnnMonitor
 from mte.export.staging import staged, write_json
@@ -35,7 +36,7 @@ class BestBackbone:
         if (best := self._standing()) is None:  # it was deleted, or never scored in training
             return {}
         (step, score), start = best, summary.get("knn_start")
-        if start is not None and start >= score:
+        if start is not None and start >= score and process_index() == 0:
             logger.warning(
                 f"The starting weights remain the best: k-NN {start:.1f}%, against at most "
                 f"{score:.1f}% after training (step {step}). Keep using {weights}, or try again "

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,8 @@ def study(
         )
     start_processes(cells[0].recipe.train.device)
     name, folder = Path(file).stem, None if out is None else StudyFolder(Path(out).expanduser())
-    on_main(lambda: folder and folder.check(name))
+    if folder is not None:
+        on_main(partial(folder.check, name))
     runs = StudyRuns(config, cells, StudyData.open(config, cells), folder)
     plan = [_plan(runs, cell) for cell in cells]
     if dry_run or folder is None:

@@ -20,7 +20,7 @@ from mte.workflows.recipe import Layer, Recipe, load_recipe
 FORMAT_VERSION = 1
 _MOST_RUNS = 1000
 _NAME = re.compile(r"[a-z0-9][a-z0-9_+-]{0,39}")  # a file's name on any system
-_SECTIONS = ("settings", "groups", "arms", "grid")
+_MAY_BE_BLANK = ("title", "settings", "groups", "arms", "grid")
 _SHARED_KEYS = ("data.train", "data.val", "data.image_column", "data.label_column")
 
 Score = Literal["knn", "linear", "classifier"]
@@ -135,7 +135,7 @@ def _with_bases(path: Path, above: tuple[Path, ...] = ()) -> Layer:
     if path.resolve() in above:
         raise UserError(f"{path} is its own base, directly or through others. Change its `base`.")
     # A section whose keys are all commented out changes nothing.
-    values = {k: v for k, v in read_yaml(path).items() if v is not None or k not in _SECTIONS}
+    values = {k: v for k, v in read_yaml(path).items() if v is not None or k not in _MAY_BE_BLANK}
     version = values.get("format_version", FORMAT_VERSION)
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise UserError(f"{path} is for a newer version of mte. Upgrade mte-pretrain.")

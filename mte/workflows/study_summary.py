@@ -27,7 +27,8 @@ def paired(own: Mapping[int, float], other: Mapping[int, float]) -> dict[str, An
     differences = {seed: own[seed] - other[seed] for seed in own if seed in other}
     if not differences:
         return None
-    result, count = spread(differences) | {"interval": None}, len(differences)
+    result, count = spread(differences), len(differences)
+    result["interval"] = None
     if count > 1:
         margin = float(stdtrit(count - 1, 0.975)) * result["sd"] / sqrt(count)
         result["interval"] = [result["mean"] - margin, result["mean"] + margin]

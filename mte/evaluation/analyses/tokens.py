@@ -59,7 +59,8 @@ def analyse_tokens(
 
     def hits(chosen: list[int]) -> Tensor:
         if (key := frozenset(chosen)) not in known:
-            known[key] = sample.hits(*(fuse(f, count, chosen) for f in (bank, queries)), device)
+            voters, asked = fuse(bank, count, chosen), fuse(queries, count, chosen)
+            known[key] = sample.hits(voters, asked, device)
         return known[key]
 
     auxiliary = list(range(1, count))
