@@ -2,7 +2,7 @@
 
     python scripts/stress_kills.py --out SCRATCH [--kills 30] [key=value ...]
 
-A checkpoint is written at every second step, so that some kills land inside a save.
+Some kills come during start-up, and some are aimed at a checkpoint that is being written.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from mte.engine.checkpoints import list_checkpoints
 from mte.engine.metrics import read_records
 from mte.workflows.pretrain import pretrain
 
-STEPS_PER_KILL = 10
+STEPS_PER_KILL = 8
 
 
 def start(recipe: str, settings: list[str], run: Path) -> multiprocessing.process.BaseProcess:
@@ -41,6 +41,10 @@ def finish(process: multiprocessing.process.BaseProcess) -> None:
 
 def logged_steps(run: Path) -> int:
     return len(read_records(run / "metrics.jsonl"))
+
+
+def is_saving(run: Path) -> bool:
+    return any((run / "checkpoints").glob(".*"))
 
 
 def differences(run: Path, reference: Path) -> list[str]:
@@ -79,11 +83,14 @@ def main() -> None:
         while process.is_alive() and logged_steps(run) < target:
             time.sleep(0.002)
         time.sleep(chance.uniform(0, 0.1 if target else 1))
+        aims_at_save = target > 0 and chance.random() < 0.4
+        while aims_at_save and process.is_alive() and not is_saving(run):
+            time.sleep(0.0005)
         if not process.is_alive() or process.pid is None:
             sys.exit(f"The run ended by itself before kill {kill}, with status {process.exitcode}.")
         os.kill(process.pid, signal.SIGKILL)
         process.join()
-        inside_saves += any((run / "checkpoints").glob(".*"))
+        inside_saves += target > 0 and is_saving(run)
         print(f"kill {kill} at step {logged_steps(run)}", flush=True)
     finish(start(arguments.recipe, settings, run))
 

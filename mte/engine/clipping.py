@@ -1,7 +1,6 @@
 """Measures and clips gradients, whole or in ZeRO's shards, without leaving the device."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -60,7 +59,7 @@ class Clipper:
                 pieces += gradient.view(-1).split(sizes)
         return pieces
 
-    def _norms(self, pieces: Sequence[Tensor]) -> Tensor:
+    def _norms(self, pieces: list[Tensor]) -> Tensor:
         if not self._strategy.sharded:
             return torch.stack(torch._foreach_norm(pieces))
         squares = torch.zeros_like(self._first_steps, dtype=torch.float32)

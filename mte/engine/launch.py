@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -79,7 +79,7 @@ def on_main(action: Callable[[], T]) -> T:
 
 
 @cache
-def host_group() -> dist.ProcessGroup | None:
+def host_group() -> Any:
     """A group for small CPU tensors, through which processes agree without stalling a GPU."""
     return None if dist.get_backend() == "gloo" else dist.new_group(None, _PATIENCE, "gloo")
 

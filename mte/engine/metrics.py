@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from mte.engine.board import Board
 from mte.engine.files import write_text, writing
 
 
@@ -26,13 +27,11 @@ class MetricsLog:
     """Appends records, having dropped those from `first_step` on, which are about to be redone."""
 
     def __init__(self, path: Path, tensorboard: Path, first_step: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter  # slow, and only training needs it
-
         self._path, self._tensorboard = path, tensorboard
         kept = (record for record in read_records(path) if record["step"] < first_step)
         write_text(path, "".join(json.dumps(record) + "\n" for record in kept))
         with writing(tensorboard):
-            self._board = SummaryWriter(str(tensorboard), purge_step=first_step)
+            self._board = Board(tensorboard, first_step)
             self._file = path.open("a", encoding="utf-8")
 
     def write(self, step: int, figures: Mapping[str, float], at_start: Mapping[str, float]) -> None:
@@ -42,16 +41,13 @@ class MetricsLog:
         with writing(self._path):
             print(json.dumps(finite), file=self._file, flush=True)  # JSON has no NaN
         with writing(self._tensorboard):
-            for taken_at, values in ((0, at_start), (step, figures)):
-                for name, value in values.items():
-                    self._board.add_scalar(name, value, taken_at)
+            self._board.write(0, at_start)
+            self._board.write(step, figures)
 
     def flush(self) -> None:
         """Call before a checkpoint, so that no step that it covers can go missing."""
         with writing(self._path):
             os.fsync(self._file.fileno())
-        with writing(self._tensorboard):
-            self._board.flush()
 
     def close(self) -> None:
         for stream in (self._file, self._board):

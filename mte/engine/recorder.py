@@ -26,13 +26,14 @@ logger = logging.getLogger(__name__)
 class Recorder:
     """All processes make every call together, and only the main one writes."""
 
+    _metrics: MetricsLog  # on the main process, while recording
+
     def __init__(
         self, folder: RunFolder, modules: nn.Module, processes: Processes, precision: Precision
     ) -> None:
         self._folder, self._modules = folder, modules
         self._processes, self._precision = processes, precision
         self._checkpoint: Checkpoint | None = None
-        self._metrics: MetricsLog | None = None
 
     def restore_modules(self) -> tuple[int, float]:
         """Load the newest whole checkpoint, if any. Returns its step and its seconds."""
@@ -59,11 +60,11 @@ class Recorder:
         try:
             yield
         finally:
-            if self._metrics is not None:
+            if self._processes.is_main:
                 self._metrics.close()
 
     def log(self, step: int, figures: Mapping[str, float], at_start: Mapping[str, float]) -> None:
-        on_main(lambda: self._metrics and self._metrics.write(step, figures, at_start))
+        on_main(lambda: self._metrics.write(step, figures, at_start))
 
     def save(self, step: int, seconds: float) -> None:
         tensors = take_snapshot(self._modules, self._strategy)
@@ -73,12 +74,11 @@ class Recorder:
         self._metrics = MetricsLog(self._folder.metrics, self._folder.tensorboard, first_step)
 
     def _write(self, tensors: Mapping[str, Tensor], progress: Progress) -> None:
-        for name, tensor in tensors.items():
-            if name.startswith(("student.", "teacher.")) and not tensor.isfinite().all():
+        for name, _ in self._modules.named_parameters():
+            if not tensors[name].isfinite().all():
                 raise UserError(
                     f"After step {progress.step}, {name} is not finite, so it was not saved and "
                     "earlier checkpoints stay. Lower optimizer.lr, and start again in a new --out."
                 )
-        assert self._metrics is not None
         self._metrics.flush()
         write_checkpoint(self._folder.checkpoints, tensors, progress, self._keep)

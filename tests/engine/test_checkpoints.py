@@ -1,6 +1,7 @@
 import os
 import resource
 import signal
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -92,16 +93,30 @@ def test_with_no_whole_checkpoint_the_run_does_not_silently_start_over(tmp_path)
     assert len((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()) == 5
 
 
-def test_a_failed_save_leaves_the_earlier_checkpoint_whole_and_says_so(tmp_path):
-    *_, newest = crashed(tmp_path)
+@contextmanager
+def disk_full_after(size):
+    """Writes fail for real once a file has that many bytes."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    # To a writer, this limit is a disk that fills up halfway through the file.
-    resource.setrlimit(resource.RLIMIT_FSIZE, (newest.stat().st_size // 2, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
-        with pytest.raises(UserError, match=r"(?s)disk space.*00000004.safetensors is whole"):
-            run(tmp_path / "run", stateful(), **SETTINGS | {"keep_checkpoints": 1})
+        yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_disk_that_fills_while_logging_stops_a_run_that_can_continue(tmp_path):
+    crashed(tmp_path)
+    size = (tmp_path / "run" / "metrics.jsonl").stat().st_size
+    with pytest.raises(UserError, match=r"metrics\.jsonl.*disk space"), disk_full_after(size + 99):
+        run(tmp_path / "run", stateful(), **SETTINGS)
+    assert assert_equals_uninterrupted(tmp_path) == 4
+
+
+def test_a_failed_save_leaves_the_earlier_checkpoint_whole_and_says_so(tmp_path):
+    *_, newest = crashed(tmp_path)
+    message = r"(?s)disk space.*00000004.safetensors is whole"
+    with pytest.raises(UserError, match=message), disk_full_after(newest.stat().st_size // 2):
+        run(tmp_path / "run", stateful(), **SETTINGS | {"keep_checkpoints": 1})
     assert len(os.listdir(newest.parent)) == 2
     assert assert_equals_uninterrupted(tmp_path) == 4
 

@@ -74,7 +74,9 @@ class Operations(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", ["adamw", "lars"])
-def test_unlogged_steps_read_nothing_back_and_do_not_grow(tmp_path, name):
+def test_unlogged_steps_read_nothing_back_and_do_not_grow(tmp_path, name, request):
+    if torch.cuda.is_available():
+        request.addfinalizer(lambda: torch.cuda.set_sync_debug_mode("default"))
     operations, starts = Operations(), []
 
     def mark(batch):

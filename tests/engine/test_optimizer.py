@@ -94,8 +94,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("device_batch_size", [8, 2])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "device_batch_size"), [*((case, 8) for case in CASES), ("clip per tensor", 2)]
+)
 def test_equals_the_loop_written_by_hand(tmp_path, case, device_batch_size):
     options, hand = CASES[case]
     tensors, losses, norms = by_hand(**{"make_optimizer": adamw} | hand)

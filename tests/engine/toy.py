@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
+from timm.layers import BatchNormAct2d
 from torch import nn
 
 from mte.core.batch import Batch
@@ -35,9 +36,15 @@ class Student(nn.Module):
         super().__init__()
         self.token = nn.Parameter(torch.randn(1, 7))
         self.stem = nn.Linear(12, 7)
-        norm = nn.BatchNorm1d if batch_norm else nn.LayerNorm
+        norms = [nn.LayerNorm(7), nn.LayerNorm(7)]
+        if batch_norm:
+            timms = BatchNormAct2d(7, momentum=0.3, act_layer="tanh")
+            norms = [
+                nn.BatchNorm1d(7),
+                nn.Sequential(nn.Unflatten(1, (7, 1, 1)), timms, nn.Flatten()),
+            ]
         self.blocks = nn.ModuleList(
-            nn.Sequential(nn.Linear(7, 7), norm(7), nn.GELU(), nn.Dropout(dropout)) for _ in "12"
+            nn.Sequential(nn.Linear(7, 7), norm, nn.GELU(), nn.Dropout(dropout)) for norm in norms
         )
         self.head = Head()
         self.prototypes = nn.Linear(5, 9, bias=False)
