@@ -1,0 +1,70 @@
+"""The benchmark compares like with like. Nothing here looks at a time."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from benchmarks.speed import peer
+from benchmarks.speed.bench import Bench
+from benchmarks.speed.contest import Round, ratio
+from mte.workflows.assembly import learner_without_data
+
+BENCH = Bench(Path("cifar10"), Path("photos"), torch.device("cpu"), cores=1)
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm:FutureWarning")
+
+
+def trained_size(module):
+    return sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
+
+
+@pytest.mark.parametrize("objective", ["dino", "ibot", "mocov3"])
+def test_the_peer_trains_as_many_parameters_as_we_do(objective):
+    if objective == "ibot":
+        recipe = BENCH.vits("ibot", local_views=8, batch=2, mte=False)
+        backbone = recipe.backbone.model_copy(update={"dim": 24, "depth": 1})
+        options = recipe.objective | {"hidden_dim": 16, "prototypes": 32}
+        recipe = recipe.model_copy(update={"backbone": backbone, "objective": options})
+    else:
+        recipe = BENCH.small(objective)
+    model, views = peer.new_model(recipe), peer.transform(recipe.views)
+    picture = Image.effect_noise((48, 40), 50).convert("RGB")
+
+    model(peer.collate(recipe, [views(picture), views(picture)])).backward()
+
+    assert trained_size(model) == trained_size(learner_without_data(recipe)[0].student)
+    assert all(p.grad is not None for p in model.parameters() if p.requires_grad)
+
+
+def test_a_ratio_pairs_neighbouring_rounds():
+    slow, quick = ([Round(1, s, 0, 0) for s in side] for side in ([2, 30, 8], [1, 10, 8]))
+    assert ratio(slow, quick) == {"figure": 2, "spread": [1, 3]}
+
+
+@pytest.mark.slow
+def test_the_command_writes_its_figures_and_outlives_a_failed_row(tmp_path):
+    (tmp_path / "train.parquet").write_text("not a table")
+    (photos := tmp_path / "photos").mkdir()
+    for index in range(3):
+        pixels = np.random.default_rng(index).integers(0, 256, (80, 100, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(photos / f"{index}.jpg")
+    script, out = Path(__file__).parents[2] / "benchmarks/run.py", tmp_path / "figures.json"
+    paths = ["--cifar10", tmp_path, "--photos", photos, "--json", out]
+    options = ["--only", "scaling,loader", "--repeats", "1", "--device", "cpu"]
+
+    done = subprocess.run([sys.executable, script, *paths, *options], capture_output=True)
+
+    assert done.returncode == 1, done.stderr
+    results = json.loads(out.read_text())
+    assert "scaling" not in results
+    assert "train.parquet" in results["details"]["scaling"]["error"]
+    sides = [results["details"]["loader"][side] for side in ("peer", "ours")]
+    assert [side["timed_steps"] for side in sides] == [3, 3]
+    peers, ours = (side["cpu_ms_per_image"] for side in sides)
+    assert results["loader"] == pytest.approx(peers / ours, rel=1e-2)

@@ -1,0 +1,142 @@
+"""What a CPU can show of a step on a GPU, for the real objectives, views and readouts."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from mte.data.loader import TrainLoader
+from mte.engine.launch import Processes
+from mte.objectives import OBJECTIVES
+from mte.workflows.assembly import assemble
+from mte.workflows.recipe import load_recipe
+from mte.workflows.training import train_recipe
+
+CPU, META = torch.device("cpu"), torch.device("meta")
+
+
+def recipe(objective, **changes):
+    values = {
+        "data": {"train": "builtin:fashion-mnist#test", "workers": 0, "mean": 0.5, "std": 0.5},
+        "backbone.drop_path": 0.1,
+        "train": {"steps": 4, "batch_size": 4, "log_every": 100},
+    }
+    return load_recipe(f"tiny/{objective}", values | changes)
+
+
+class Operations(TorchDispatchMode):
+    """Each operation's name, with the tensors that it was given."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        self.calls.append((function.__name__.split(".")[0], tensors))
+        return function(*args, **kwargs or {})
+
+
+def one_pass(learner, batch):
+    loss = learner.student(batch, learner.targets(batch, 0.0))
+    loss.backward()
+    learner.commit(loss.isfinite())
+    return loss
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_a_pass_stays_on_its_device_and_reads_nothing_back(objective):
+    """Meta tensors hold no values, so `.item()` and any shape that depends on values raise."""
+    run = assemble(recipe(objective), Processes(META))
+    for module in filter(None, (run.learner.student, run.learner.teacher, run.learner.state)):
+        module.to(META)
+    # The meta device has no autocast to switch off.
+    with patch("torch.autocast"), Operations() as operations:
+        assert one_pass(run.learner, next(run.loader.batches(0, 1))).is_meta
+
+    # Meta kernels are lenient about this; CUDA's raise, or copy and wait.
+    mixed = {
+        name
+        for name, tensors in operations.calls
+        if any(x.is_meta for x in tensors) and any(x.is_cpu and x.ndim for x in tensors)
+    }
+    assert not mixed
+
+
+@pytest.mark.parametrize("position", ["learned", "rope"])
+def test_attention_meets_the_conditions_of_the_flash_kernel(position):
+    """Half precision, no mask tensor and contiguous heads, with auxiliary tokens and masks."""
+    run = assemble(recipe("ibot", **{"backbone.position": position}), Processes(CPU))
+    batch = next(run.loader.batches(0, 1))
+    with torch.autocast("cpu", torch.bfloat16), Operations() as operations:
+        run.learner.student(batch, run.learner.targets(batch, 0.0))
+
+    calls = [tensors for name, tensors in operations.calls if "flash_attention" in name]
+    passes = 2 + (batch.local_views is not None)
+    # In each block, once for the ordinary tokens and once for the auxiliary ones.
+    assert len(calls) == 2 * passes * run.recipe.backbone.depth
+    for tensors in calls:
+        assert [(x.dtype, x.ndim, x.stride(-1)) for x in tensors] == [(torch.bfloat16, 4, 1)] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", ["ibot", "moby", "supervised"])
+def test_an_unlogged_step_of_a_real_run_never_waits_for_the_device(
+    objective, tmp_path, monkeypatch
+):
+    """On a GPU, CUDA itself is asked too."""
+    operations, starts, batches = Operations(), [], TrainLoader.batches
+    on_gpu = torch.cuda.is_available()
+    if not on_gpu:  # torch reads the labels to check their range on a CPU alone
+        monkeypatch.setattr("torch.nn.functional.one_hot", lambda x, n: torch.eye(n).long()[x])
+
+    def watched(loader, start, stop):
+        stream = batches(loader, start, stop)
+        for step in range(start, stop):
+            starts.append(len(operations.calls))
+            if on_gpu:
+                torch.cuda.set_sync_debug_mode("error" if step == 2 else "default")
+            yield next(stream)
+
+    try:
+        with patch.object(TrainLoader, "batches", watched), operations:
+            train_recipe(recipe(objective), tmp_path / "run")
+    finally:
+        if on_gpu:
+            torch.cuda.set_sync_debug_mode("default")
+
+    def reads(step):
+        waits = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2"}
+        calls = operations.calls[starts[step] : starts[step + 1]]
+        return {name for name, tensors in calls if name in waits and tensors[0].is_cuda == on_gpu}
+
+    assert reads(0)  # the first step is logged
+    assert not reads(2)
+
+
+@pytest.mark.slow
+def test_compiled_blocks_have_no_breaks_and_stay_compiled_as_masks_vary():
+    graphs, compile_module = [], torch.nn.Module.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    def compile_whole(module, **options):
+        compile_module(module, **options, backend=backend, fullgraph=True)
+
+    torch.compiler.reset()
+    changes = {"train.compile": True, "views": {"local_count": 2, "local_size": 16}}
+    with patch.object(torch.nn.Module, "compile", compile_whole):
+        run = assemble(recipe("ibot", **changes), Processes(CPU))
+    masked, compiled = set(), []
+    for batch in run.loader.batches(0, 4):
+        masked.add(int(run.learner.objective.choose_mask(batch, (4, 4)).sum()))
+        one_pass(run.learner, batch)
+        compiled.append(len(graphs))
+    torch.compiler.reset()
+
+    assert len(masked) > 1
+    assert compiled == [3] * 4  # the teacher, and the student on each size of view
