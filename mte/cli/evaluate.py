@@ -1,11 +1,14 @@
 """`mte eval`."""
 
 import json
+import logging
 import sys
 from contextlib import redirect_stdout
 from typing import Annotated, Any
 
 import typer
+
+from mte.cli.pretrain import STOPPED
 
 MODEL_HELP = (
     "A run or exported folder, a weights file, timm:NAME, hf:OWNER/NAME, pixels, or random:MODEL "
@@ -17,7 +20,7 @@ Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 Images = Annotated[str, typer.Argument(metavar="SOURCE", help=SOURCE_HELP)]
 Settings = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[key=value]...", help="The keys are listed in docs/evaluation.md."),
+    typer.Argument(metavar="key=value", help="The keys are listed in docs/evaluation.md."),
 ]
 ImageSize = Annotated[
     int | None, typer.Option(metavar="N", min=1, help="In pixels; by default the model's own.")
@@ -46,17 +49,22 @@ def command(
     with redirect_stdout(sys.stderr):  # libraries print too, and standard output is the result's
         from mte.core.collectives import process_index
         from mte.workflows.evaluate import evaluate
+        from mte.workflows.finetune import Stopped
 
-        result = evaluate(
-            protocol,
-            model,
-            settings or (),
-            train=train,
-            test=test,
-            image_size=image_size,
-            baseline=baseline,
-            out=out,
-        )
+        try:
+            result = evaluate(
+                protocol,
+                model,
+                settings or (),
+                train=train,
+                test=test,
+                image_size=image_size,
+                baseline=baseline,
+                out=out,
+            )
+        except Stopped as stop:
+            logging.getLogger(__name__).info("%s", stop)
+            raise typer.Exit(STOPPED) from None
     if process_index() == 0:
         print(json.dumps(result) if as_json else "\n".join(_lines(result)))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from math import cos, pi
+from math import cos, pi, sqrt
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,7 @@ from torch import Tensor
 from mte.core.collectives import sum_over_processes
 from mte.core.randomness import derive_seed
 from mte.evaluation.heads import Head
+from mte.evaluation.whitening import Whitener
 
 MOMENTUM = 0.9
 RATE_BATCH_SIZE = 256  # rates are stated for this batch, and scale with it
@@ -18,29 +19,7 @@ _BLOCK = 1024
 
 
 @dataclass(frozen=True)
-class Standardiser:
-    """Puts features of any scale within reach of one grid of rates."""
-
-    mean: Tensor  # (width,)
-    scale: Tensor
-
-    @classmethod
-    def fit(cls, features: Tensor, device: torch.device) -> "Standardiser":
-        std, mean = torch.std_mean(features, dim=0, correction=0)
-        # The floor stops a constant feature's rounding noise from being magnified.
-        floor = max(float(std.mean()) * 1e-2, 1e-12)
-        return cls(mean.to(device), 1 / std.clamp_min(floor).to(device))
-
-    @classmethod
-    def identity(cls, width: int, device: torch.device) -> "Standardiser":
-        return cls(torch.zeros(width, device=device), torch.ones(width, device=device))
-
-    def __call__(self, features: Tensor) -> Tensor:
-        return (features.to(self.mean.device) - self.mean).mul_(self.scale)
-
-
-@dataclass(frozen=True)
-class Candidate:
+class Trial:
     features: str  # the name of its columns
     rate: float
     score: float  # on held-out data, in per cent
@@ -59,11 +38,11 @@ class ProbeGrid:
         columns: Mapping[str, slice],
         rates: Sequence[float],
         class_count: int,
-        standardiser: Standardiser,
+        whitener: Whitener,
     ) -> None:
-        self.columns, self.rates, self.standardiser = dict(columns), list(rates), standardiser
+        self.columns, self.rates, self.whitener = dict(columns), list(rates), whitener
         self.class_count = class_count
-        device = standardiser.mean.device
+        device = whitener.mean.device
         # (rates · classes, columns + 1); the last column is the bias.
         self._weights = {
             name: torch.zeros(len(rates) * class_count, run.stop - run.start + 1, device=device)
@@ -78,10 +57,10 @@ class ProbeGrid:
         `shared`: each process brings its own part of each batch.
         """
         velocities = {name: torch.zeros_like(weight) for name, weight in self._weights.items()}
-        device = self.standardiser.mean.device
+        device = self.whitener.mean.device
         rates = torch.tensor(self.rates, device=device).repeat_interleave(self.class_count)[:, None]
         for step, (features, labels) in zip(range(steps), batches, strict=True):
-            features, labels = self.standardiser(features), labels.to(device)
+            features, labels = self.whitener(features), labels.to(device)
             images = torch.arange(len(labels), device=device)
             # The mean loss's 1 / batch cancels against the rate's scaling with the batch.
             scale = (1 + cos(pi * step / steps)) / 2 / RATE_BATCH_SIZE
@@ -96,36 +75,37 @@ class ProbeGrid:
 
     def assess(
         self, features: Tensor, labels: Tensor, score: Callable[[Tensor, Tensor], float]
-    ) -> list[Candidate]:
-        """Every classifier's `score(predictions, labels)`, the best first.
+    ) -> list[Trial]:
+        """Every classifier's `score(predictions, labels)`, the winner first.
 
-        A tie goes to a rate inside the grid, and then to the lower loss.
+        Scores within a standard error of the best count as tied, since a small held-out set
+        ranks them by chance. A tie goes to a rate inside the grid, and then to the lower loss.
         """
-        candidates = []
+        trials = []
         for name in self.columns:
             predictions, losses = [], torch.zeros(len(self.rates))
             for block, truth in zip(features.split(_BLOCK), labels.split(_BLOCK), strict=True):
-                logits = self._logits(name, self._inputs(name, self.standardiser(block))).cpu()
+                logits = self._logits(name, self._inputs(name, self.whitener(block))).cpu()
                 predictions.append(logits.argmax(1))
                 losses -= logits.log_softmax(1)[:, truth, torch.arange(len(truth))].sum(1)
             losses = (losses / len(labels)).nan_to_num(torch.inf)
             for rate, predicted, loss in zip(
                 self.rates, torch.cat(predictions, 1), losses.tolist(), strict=True
             ):
-                candidates.append(Candidate(name, rate, score(predicted, labels), loss))
-        return sorted(candidates, key=lambda each: (-each.score, self.at_edge(each), each.loss))
+                trials.append(Trial(name, rate, score(predicted, labels), loss))
+        best = max(trial.score for trial in trials)
+        tied = best - sqrt(best * (100 - best) / len(labels))
+        return sorted(trials, key=lambda t: (-min(t.score, tied), self.at_edge(t), t.loss))
 
-    def at_edge(self, candidate: Candidate) -> bool:
-        return len(self.rates) > 1 and candidate.rate in (min(self.rates), max(self.rates))
+    def at_edge(self, trial: Trial) -> bool:
+        return len(self.rates) > 1 and trial.rate in (min(self.rates), max(self.rates))
 
-    def head(self, candidate: Candidate) -> Head:
-        """That classifier on the CPU, with the standardiser folded in."""
-        run = self.columns[candidate.features]
-        stacked = self._weights[candidate.features].unflatten(0, (len(self.rates), -1))
-        own = stacked[self.rates.index(candidate.rate)]
-        weight = own[:, :-1] * self.standardiser.scale[run]
-        bias = own[:, -1] - weight @ self.standardiser.mean[run]
-        return Head(candidate.features, weight.cpu(), bias.cpu())
+    def head(self, trial: Trial) -> Head:
+        """That classifier on the CPU, with the whitener folded in."""
+        stacked = self._weights[trial.features].unflatten(0, (len(self.rates), -1))
+        own = stacked[self.rates.index(trial.rate)]
+        weight, bias = self.whitener.fold(own[:, :-1], own[:, -1], self.columns[trial.features])
+        return Head(trial.features, weight.cpu(), bias.cpu())
 
     def _inputs(self, name: str, features: Tensor) -> Tensor:
         return F.pad(features[:, self.columns[name]], (0, 1), value=1.0)
@@ -137,7 +117,7 @@ class ProbeGrid:
 
 def _flush(probabilities: Tensor) -> Tensor:
     """Zero what is negligible: on a CPU, denormal numbers slow a product a hundredfold."""
-    return F.threshold_(probabilities, 1e-12, 0.0)
+    return F.threshold(probabilities, 1e-12, 0.0, inplace=True)
 
 
 def cached_batches(

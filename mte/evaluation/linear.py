@@ -13,11 +13,12 @@ from mte.data.loader import TrainLoader
 from mte.data.views import ViewsConfig
 from mte.evaluation.classification import Classification, evaluate_head
 from mte.evaluation.features import default_batch_size, frozen
-from mte.evaluation.grid import ProbeGrid, Standardiser
+from mte.evaluation.grid import ProbeGrid
 from mte.evaluation.heads import ProbeFeatures
 from mte.evaluation.probe import Probe, ProbeConfig, choose, fit_cached, split_training
 from mte.evaluation.scores import percentage
 from mte.evaluation.task import Outcome, Subject, named_exclusions
+from mte.evaluation.whitening import Whitener
 
 
 class LinearConfig(ProbeConfig):
@@ -92,8 +93,8 @@ def _fit_augmented(
 
     held_out = subject.run(model, task.train.subset(held), config).values
     width = held_out.shape[1]
-    standardiser = Standardiser.identity(width, subject.device)
-    grid = ProbeGrid(model.columns(width), config.rates, len(task.classes), standardiser)
+    whitener = Whitener.identity(width, subject.device)
+    grid = ProbeGrid(model.columns(width), config.rates, len(task.classes), whitener)
     with frozen(model, subject.device):
         grid.fit(batches(), steps, shared=True)
     winner, details = choose(grid, held_out, task.train_labels[held], accuracy)

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from mte.core.collectives import process_index
 from mte.core.config import CommaSeparated, Config
-from mte.evaluation.grid import Candidate, ProbeGrid, Standardiser, cached_batches
+from mte.evaluation.grid import ProbeGrid, Trial, cached_batches
 from mte.evaluation.heads import Head
 from mte.evaluation.subsets import hold_out
 from mte.evaluation.task import EvaluationConfig
+from mte.evaluation.whitening import Whitener
 
 logger = logging.getLogger(__name__)
 
@@ -80,10 +81,11 @@ def fit_cached(
     device: torch.device,
 ) -> Probe:
     """Choose on the held-out rows, then train the winner again on all rows."""
-    standardiser = Standardiser.fit(features, device)
+    dim = min(run.stop - run.start for run in columns.values())
+    whitener = Whitener.fit(features, dim, device)
 
     def trained(columns: Mapping[str, slice], rates: tuple[float, ...], rows: Tensor) -> ProbeGrid:
-        grid = ProbeGrid(columns, rates, class_count, standardiser)
+        grid = ProbeGrid(columns, rates, class_count, whitener)
         size = min(config.train.batch_size, len(rows))
         steps = config.train.total_steps(len(rows) / size)
         grid.fit(cached_batches(features, labels, rows, size, steps, config.seed), steps)
@@ -98,10 +100,10 @@ def fit_cached(
 
 def choose(
     grid: ProbeGrid, features: Tensor, labels: Tensor, score: Callable[[Tensor, Tensor], float]
-) -> tuple[Candidate, dict[str, Any]]:
+) -> tuple[Trial, dict[str, Any]]:
     """The best classifier on these held-out samples, and an account of the choice."""
-    candidates = grid.assess(features, labels, score)
-    winner = candidates[0]
+    trials = grid.assess(features, labels, score)
+    winner = trials[0]
     if grid.at_edge(winner):
         factor = 2 if winner.rate == max(grid.rates) else 0.5
         further = ",".join(f"{winner.rate * factor**power:g}" for power in range(-1, 5))
@@ -110,7 +112,7 @@ def choose(
             f"beyond it. Try rates={further}"
         )
     entries = [
-        {key: value for key, value in asdict(each).items() if key != "loss"} for each in candidates
+        {key: value for key, value in asdict(each).items() if key != "loss"} for each in trials
     ]
     return winner, {"chosen": entries[0], "at_edge": grid.at_edge(winner), "grid": entries}
 

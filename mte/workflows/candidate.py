@@ -76,7 +76,14 @@ def load_candidate(
         config = BackboneConfig(weights=weights)
         encoder = load.starting_backbone(config, {}, size, lambda _: channels, seed)
     own = encoder.preprocessing.model_copy(update={"image_size": encoder.spec.image_size})
-    if estimate_range and own.low is None and not _rescales(data) and _is_deep(images):
+    survey = Survey.of(images, encoder.spec.channels)
+    if not survey.samples and (found := Survey.of(images).channel_counts.most_common(1)):
+        raise UserError(
+            f"{name} reads {encoder.spec.channels} channels, and the images have {found[0][0]}. "
+            f"Add data.channels={found[0][0]} to adapt its first layer, or choose another model."
+        )
+    deep = set(survey.types) - {"uint8"}
+    if estimate_range and deep and own.low is None and not _rescales(data):
         preprocessing = _fitted(images, data, own.image_size, own)
         logger.info(
             "%s states no intensity range for images deeper than 8 bits, so it is estimated from "
@@ -102,10 +109,6 @@ def adjusted(own: Preprocessing, images: Source, data: DataConfig) -> Preprocess
 
 def _rescales(data: DataConfig) -> bool:
     return data.scaling != "auto" or data.low is not None
-
-
-def _is_deep(images: Source) -> bool:
-    return bool(set(Survey.of(images).types) - {"uint8"})
 
 
 def _fitted(

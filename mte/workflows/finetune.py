@@ -41,6 +41,10 @@ _SETTLED = {
 }
 
 
+class Stopped(UserError):
+    """A signal ended the run early."""
+
+
 class FinetuneConfig(EvaluationConfig):
     preset: Literal["auto", "published", "small"] = "auto"  # auto: small up to 64 pixels
     # The keys given for the recipe. The run's folder decides which may change on resuming.
@@ -78,9 +82,9 @@ def finetune(
         run = train_recipe(recipe, folder, start=start.encoder(), source=source)
     if not run.summary["finished"]:
         remedy = "The same command continues it." if out else "Give --out to be able to continue."
-        raise UserError(f"Fine-tuning was stopped, so there is no score. {remedy}")
-    linear = run.learner.student.heads["global"]
-    head = Head(LAST, linear.weight[0].detach().cpu(), linear.bias[0].detach().cpu())
+        raise Stopped(f"Fine-tuning was stopped, so there is no score. {remedy}")
+    linear = run.learner.student.heads["global"].state_dict()
+    head = Head(LAST, linear["weight"][0].cpu(), linear["bias"][0].cpu())
     tuned = replace(start, backbone=run.encoder.backbone)
     details = {"steps": run.summary["steps"], "batch_size": recipe.train.batch_size}
     excluded = named_exclusions(task.train, readable)

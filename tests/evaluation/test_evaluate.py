@@ -130,6 +130,18 @@ def test_twelve_bit_images_use_the_range_of_a_model_that_states_none(model, tmp_
         assert stored["preprocessing"]["std"] == [0.25] * 3
 
 
+def test_other_bands_need_the_key_that_adapts_the_model(model, tmp_path):
+    for band in (3, 4):
+        (tmp_path / str(band)).mkdir()
+        np.save(tmp_path / str(band) / "a.npy", np.tile(np.eye(5)[band], (16, 16, 1)))
+    with pytest.raises(UserError, match=r"data\.channels=5"):
+        mte.evaluate("knn", model, train=tmp_path, test=tmp_path)
+    assert (
+        mte.evaluate("knn", model, ["data.channels=5"], train=tmp_path, test=tmp_path)["top1"]
+        == 100
+    )
+
+
 def test_a_folder_is_reused_only_by_the_same_evaluation(model, colours, tmp_path):
     keys = ["train.steps=2"]
     first = mte.evaluate("linear", model, keys, **colours, out=tmp_path)

@@ -7,9 +7,10 @@ from sklearn.model_selection import GridSearchCV, StratifiedShuffleSplit
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from mte.evaluation.grid import Candidate, ProbeGrid, Standardiser, cached_batches
+from mte.evaluation.grid import ProbeGrid, Trial, cached_batches
 from mte.evaluation.linear import accuracy
 from mte.evaluation.probe import ProbeConfig, ProbeLength, fit_cached, split_training
+from mte.evaluation.whitening import Whitener
 
 CPU = torch.device("cpu")
 
@@ -32,7 +33,7 @@ def test_each_head_of_the_grid_trains_as_a_linear_layer_under_sgd():
     features, labels = torch.randn(64, 10), torch.arange(64) % 3
     columns, rates, steps = {"all": slice(0, 10), "some": slice(4, 7)}, (0.5, 4.0), 6
     batches = list(cached_batches(features, labels, torch.arange(64), 16, steps, seed=0))
-    grid = ProbeGrid(columns, rates, 3, Standardiser.identity(10, CPU))
+    grid = ProbeGrid(columns, rates, 3, Whitener.identity(10, CPU))
     grid.fit(batches, steps)
     for name, run in columns.items():
         for rate in rates:
@@ -45,7 +46,7 @@ def test_each_head_of_the_grid_trains_as_a_linear_layer_under_sgd():
                 F.cross_entropy(layer(inputs[:, run]), targets).backward()
                 optimizer.step()
                 schedule.step()
-            head = grid.head(Candidate(name, rate, 0, 0))
+            head = grid.head(Trial(name, rate, 0, 0))
             torch.testing.assert_close(head.weight, layer.weight.detach())
             torch.testing.assert_close(head.bias, layer.bias.detach())
 
@@ -76,11 +77,28 @@ def test_the_features_scale_offset_and_constant_columns_do_not_matter():
     )
 
 
+def test_classes_that_differ_only_in_a_direction_of_low_variance_are_learnt():
+    labels = torch.arange(8000) % 2
+    features = torch.randn(8000, 1) + 0.01 * torch.randn(8000, 8)
+    features[:, 0] += 0.05 * labels
+    reference = LogisticRegression(C=1e4).fit(features, labels).score(features, labels)
+    assert reference > 0.98
+    assert score(fit(features, labels), features, labels) >= 100 * reference - 1
+
+
+def test_whitening_folds_into_a_head_on_any_run_of_tokens():
+    features = torch.randn(50, 12) @ torch.randn(12, 12) + 3
+    whitener, run = Whitener.fit(features, 4, CPU), slice(4, 12)
+    weight, bias = torch.randn(3, 8), torch.randn(3)
+    folded = F.linear(features[:, run], *whitener.fold(weight, bias, run))
+    expected = F.linear(whitener(features)[:, run], weight, bias)
+    torch.testing.assert_close(folded, expected, rtol=1e-4, atol=1e-4)
+
+
 def test_a_winner_at_the_edge_gets_a_warning_and_one_inside_does_not(caplog):
-    # Telling these apart needs the difference of two correlated features, which is slow to learn.
-    labels = torch.arange(600) % 2
-    noise = torch.randn(600, 1)
-    features = torch.cat([noise + 0.1 * labels[:, None], noise], 1)
+    # The middle class wins only by its bias, which a low rate never learns.
+    labels = torch.arange(600) % 3
+    features = labels[:, None] + 0.05 * torch.randn(600, 1)
     assert not fit(features, labels, rates=(1e-5, 1, 2), train={"steps": 200}).details["at_edge"]
     assert "edge" not in caplog.text
     assert fit(features, labels, rates=(1e-6, 1e-5, 1), train={"steps": 200}).details["at_edge"]

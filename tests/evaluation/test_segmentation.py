@@ -109,7 +109,7 @@ def test_masks_that_would_mislead_are_refused(model, tmp_path):
 
 
 def write_shapes(root, count, seed):
-    """A disc, a square or a triangle, in any colour on any other: colour does not tell the class."""
+    """A disc, a square or a triangle, in any colour on any other, so only shape tells."""
     random = np.random.default_rng(seed)
     for number in range(count):
         mask, kind = Image.new("L", (112, 112)), number % 3
