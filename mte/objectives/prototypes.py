@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,26 @@ from torch import Tensor, nn
 
 from mte.core.roles import Stacked
 from mte.objectives.stacked import StackedLinear
+
+
+class _WeightNorm(torch.autograd.Function):
+    """gain · weight / ‖weight‖ along axis 1, with far fewer temporaries than autograd makes."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, gain: Tensor | None) -> Tensor:
+        room = weight.square()
+        inverse_norm = room.sum(1, keepdim=True).rsqrt()
+        scale = inverse_norm if gain is None else inverse_norm * gain
+        ctx.save_for_backward(weight, inverse_norm, scale)
+        return torch.mul(weight, scale, out=room)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
+        weight, inverse_norm, scale = ctx.saved_tensors
+        room = gradient * weight
+        along = room.sum(1, keepdim=True) * inverse_norm
+        torch.addcmul(gradient, weight, along * inverse_norm, value=-1, out=room)
+        return room.mul_(scale), along if ctx.needs_input_grad[1] else None
 
 
 class Prototypes(Stacked):
@@ -29,15 +50,9 @@ class Prototypes(Stacked):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.mean(0, keepdim=True) if self.copies == 1 else x / self.copies
-        scale = self.weight.square().sum(1, keepdim=True).rsqrt()
-        if self.gain is not None:
-            scale = scale * self.gain
         # Joining the copies makes their mean one product, so their own logits never exist.
         joined = x.movedim(0, -2).flatten(-2)  # (..., copies * bottleneck)
-        if self.copies == 1 and joined.shape[:-1].numel() < joined.shape[-1]:
-            # Fewer logits than weights: scaling the logits is the cheaper way to the same result.
-            return (joined @ self.weight.squeeze(0)) * scale.flatten()
-        return joined @ (self.weight * scale).flatten(0, 1)
+        return joined @ _WeightNorm.apply(self.weight, self.gain).flatten(0, 1)
 
 
 class PrototypeHead(nn.Module):

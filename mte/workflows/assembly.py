@@ -199,6 +199,8 @@ def _apply_speed_settings(recipe: Recipe, learner: ObjectiveLearner) -> None:
                 "train.activation_checkpointing=false, and lower train.device_batch_size instead."
             ) from None
     if recipe.train.compile:
+        # Each size of view, network and Swin stage has its own graph; the usual limit is 8.
+        torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
         for network in filter(None, (learner.student, learner.teacher)):
             for block in network.backbone.repeated_blocks():
                 block.compile(dynamic=False)

@@ -79,13 +79,13 @@ def mean_of_separate(heads, x):
     return torch.stack(outputs).mean(0)
 
 
-@pytest.mark.parametrize(("copies", "batch"), [(COPIES, 5), (1, 5), (1, 3)])
+@pytest.mark.parametrize("copies", [COPIES, 1])
 @pytest.mark.parametrize(
     "section", [*OBJECTIVES.values(), PROTOTYPES | {"shared_prototypes": True}], ids=str
 )
-def test_value_and_gradient(section, copies, batch):
+def test_value_and_gradient(section, copies):
     head = stacked_head(section, copies)
-    x = torch.randn(copies, 1 if batch == 3 else 2, batch, DIM).double().requires_grad_()
+    x = torch.randn(copies, 2, 5, DIM).double().requires_grad_()
     fast, literal = head(x), mean_of_separate([separate_head(head, i) for i in range(copies)], x)
     torch.testing.assert_close(fast, literal)
     direction = torch.randn_like(fast)
