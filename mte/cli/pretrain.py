@@ -45,6 +45,7 @@ def command(
 
 def _print_ending(run: Path, summary: dict[str, Any]) -> None:
     from mte.core.overrides import read_yaml
+    from mte.workflows.export import usual_format
 
     if "knn_end" in summary:
         start = f"{summary['knn_start']:.1f}% at step 0, " if "knn_start" in summary else ""
@@ -60,7 +61,8 @@ def _print_ending(run: Path, summary: dict[str, Any]) -> None:
         commands.append(["eval", "linear", str(run), "--train", train, "--test", val])
     if isinstance(images, str):
         commands.append(["embed", str(run), images, "--out", str(run / "features.npz")])
-    commands.append(["export", str(run), "--format", "pt2", "--out", str(run / "pt2")])
+    kind = usual_format(run / "backbone")
+    commands.append(["export", str(run), "--format", kind, "--out", str(run / kind)])
     print("\nNext:")
     for arguments in commands:
         print(" ", shlex.join([*_program(), *arguments]))

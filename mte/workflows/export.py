@@ -11,7 +11,7 @@ from mte.core.backbone import Size
 from mte.core.errors import UserError
 from mte.export.subject import Subject
 from mte.export.writing import check_destination, choose_format, write_export
-from mte.workflows.encoder import resize_encoder
+from mte.workflows.encoder import Encoder, read_encoder, resize_encoder
 from mte.workflows.load import load_backbone
 
 logger = logging.getLogger(__name__)
@@ -38,9 +38,7 @@ def export_backbone(
     # Another library would resize the position table in its own way, so that is done here.
     size = encoder.preprocessing.image_size
     encoder = resize_encoder(encoder, size).eval()
-    antialias = any(options.get("antialias") for options in encoder.spec.position.values())
-    subject = Subject(encoder.backbone, encoder.spec.backbone, encoder.preprocessing, antialias)
-    code, difference = write_export(subject, chosen, path)
+    code, difference = write_export(_subject(encoder), chosen, path)
     logger.info(
         f"Wrote {path} for images of size {show_size(size)}. Loaded again, it gives the same "
         f"features (to {difference:.1g} of the largest)."
@@ -51,3 +49,14 @@ def export_backbone(
             "Scale the pixels as the snippet does."
         )
     return {"path": str(path), "snippet": code, "difference": difference}
+
+
+def usual_format(backbone_folder: Path) -> str:
+    """timm if it can express the saved backbone, and else the one that can express any."""
+    subject = _subject(read_encoder(backbone_folder))
+    return "pt2" if choose_format("timm").obstacle(subject) else "timm"
+
+
+def _subject(encoder: Encoder) -> Subject:
+    antialias = any(options.get("antialias") for options in encoder.spec.position.values())
+    return Subject(encoder.backbone, encoder.spec.backbone, encoder.preprocessing, antialias)
