@@ -99,6 +99,7 @@ def _parse_value(text: str, typed: bool) -> Any:
     if typed:
         return text
     try:
-        return YAML(typ="safe", pure=True).load(text)
+        is_list = "," in text and not text.lstrip().startswith(tuple("[{'\""))
+        return YAML(typ="safe", pure=True).load(f"[{text}]" if is_list else text)
     except YAMLError:
         return text

@@ -1,6 +1,7 @@
 """Finds a component by its built-in name, or as `module:Class` in the user's own code."""
 
 import importlib
+import inspect
 import os
 import sys
 from collections.abc import Mapping
@@ -35,4 +36,7 @@ def find_component(name: str, built_in: Mapping[str, type], base: type, key: str
             f"{key}: '{module_name}' has no class '{class_name}' that subclasses "
             f"mte.{base.__name__}. Check the name and the base class."
         )
+    if inspect.isabstract(component):
+        missing = " and ".join(sorted(getattr(component, "__abstractmethods__", ())))
+        raise UserError(f"{key}: '{name}' is incomplete. Define {missing}.")
     return component

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 from ruamel.yaml import YAML
+from torch import OutOfMemoryError
 
 from mte.core.errors import UserError
 from mte.engine.files import PARTIAL, write_text, writing
@@ -62,7 +63,7 @@ class RunFolder:
     ) -> None:
         if error is not None:
             abandon_processes()
-        self._release(failed=error is not None)
+        self._release(failed=error is not None, too_large=isinstance(error, OutOfMemoryError))
 
     def check(self) -> bool:
         """Whether the folder holds this very run. Refuses anything else, and changes nothing."""
@@ -86,6 +87,16 @@ class RunFolder:
 
     def read_metrics(self) -> list[dict[str, Any]]:
         return read_records(self.metrics)
+
+    def has_checkpoint(self) -> bool:
+        return any(self.checkpoints.glob("*.safetensors"))
+
+    def read_summary(self) -> dict[str, Any]:
+        """Empty unless the run has finished."""
+        try:
+            return json.loads((self.path / "summary.json").read_bytes())
+        except (OSError, ValueError):
+            return {}
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         """Does nothing except on the main process, and waits for no other."""
@@ -147,11 +158,13 @@ class RunFolder:
                 + f"\nNothing was changed. Restore these to continue it, or {_ELSEWHERE}."
             )
 
-    def _release(self, failed: bool) -> None:
+    def _release(self, failed: bool, too_large: bool = False) -> None:
         if self._lock is None:
             return
         # A run that fails before its first step leaves nothing in the way of the mended command.
-        undo = failed and self._new and not self.read_metrics()
+        # Memory peaks only in the second, once the optimiser's moments exist.
+        unstarted = not self.read_metrics() or (too_large and not self.has_checkpoint())
+        undo = failed and self._new and unstarted
         with suppress(OSError):
             self._pid.unlink(missing_ok=True)
             if undo:

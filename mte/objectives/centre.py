@@ -23,6 +23,8 @@ class Centre(nn.Module):
         self._seen.append(mean_logits.to(self.value.dtype))
 
     def commit(self, keep: Tensor) -> None:
+        if not self._seen:  # iBOT's patch centre, beside a target that patches do not use
+            return
         mean = mean_over_processes(torch.stack(self._seen).mean(0))
         self._seen.clear()
         self.value.copy_(torch.where(keep, mean.lerp(self.value, self.momentum), self.value))

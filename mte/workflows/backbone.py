@@ -153,9 +153,6 @@ def _build_own_class(config: BackboneConfig, image_size: Size, channels: int) ->
             f"'{config.name}' cannot be built with {arguments | config.args}: {error}. "
             "Change its constructor, or backbone.args."
         ) from None
-    if inspect.isabstract(own_class):
-        missing = " and ".join(sorted(own_class.__abstractmethods__))
-        raise UserError(f"'{config.name}' is incomplete. Define {missing}.")
     backbone = own_class(**arguments, **config.args)
     if not isinstance(getattr(backbone, "dim", None), int):
         raise UserError(f"'{config.name}' is incomplete. Set self.dim to its tokens' width.")

@@ -10,13 +10,15 @@ from pydantic import Field, NonNegativeInt
 from mte.backbones.config import BackboneConfig
 from mte.core.config import Config, Operational, parse_config
 from mte.core.errors import UserError
+from mte.core.objective import Objective
 from mte.core.overrides import Overrides, merge, parse_overrides, read_yaml
+from mte.core.plugins import find_component
 from mte.data.config import DataConfig
 from mte.data.views import ViewsConfig
 from mte.engine.config import OptimizerConfig, TeacherConfig, TrainConfig
 from mte.evaluation.monitor import MonitorConfig
 from mte.multitoken.config import MultiTokenConfig
-from mte.objectives import find_objective
+from mte.objectives import OBJECTIVES, find_objective
 from mte.workflows.catalogue import find_recipe
 
 Layer = dict[str, Any]
@@ -42,6 +44,13 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Overrides = ()) -> Re
     values: Layer = {}
     for layer in (*_layers(find_recipe(recipe)), parse_overrides(overrides, Recipe)):
         values = merge(_without_superseded(values, layer), layer)
+    for section in (
+        _section(values, "objective"),
+        _section(values, "position"),
+        _section(_section(values, "optimizer"), "freeze"),
+    ):
+        for key in [key for key, value in section.items() if value is None]:
+            del section[key]
     loaded = parse_config(Recipe, values)
     _, options = find_objective(loaded.objective)
     return loaded.model_copy(
@@ -89,6 +98,9 @@ def _without_superseded(inherited: Layer, layer: Layer) -> Layer:
     data = _section(kept, "data")
     if "train" in _section(layer, "data") and str(data.get("val")).startswith("builtin:"):
         del data["val"]  # the demo's test images say nothing about other training images
+    if (objective := _section(layer, "objective").get("name")) and _section(kept, "objective"):
+        known = find_component(str(objective), OBJECTIVES, Objective, "objective.name").config_type
+        kept["objective"] = {k: v for k, v in kept["objective"].items() if k in known.model_fields}
     old = _section(kept, "backbone")
     name = old.get("name", BackboneConfig().name)
     if backbone.get("weights") is not None or backbone.get("name", name) != name:

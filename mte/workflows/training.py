@@ -3,6 +3,8 @@
 import hashlib
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from torch import nn
 from mte import __version__
 from mte.core.collectives import gather_objects
 from mte.core.config import flatten, operational_keys
+from mte.core.errors import UserError
 from mte.data.sources import Source
 from mte.engine.launch import on_main, start_processes
 from mte.engine.loop import Outcome, train
@@ -46,7 +49,9 @@ def train_recipe(
     processes = start_processes(recipe.train.device)
     run = assemble(recipe, processes, start, source)
     learner = run.learner
-    with run_folder(run, out, starts_from_weights=start is not None) as folder:
+    folder = run_folder(run, out, starts_from_weights=start is not None)
+    with _advice_on_memory(run), folder:
+        earlier = on_main(lambda: _earlier_summary(folder))
         logger.info(
             "Training %s %s MTE on %s images: %s steps of %d, on %d × %s.",
             recipe.objective["name"],
@@ -76,10 +81,11 @@ def train_recipe(
         encoder = Encoder(learner.evaluated_backbone(), run.start.spec, run.start.preprocessing)
         summary = _summarise(run, outcome, on_main(folder.read_metrics))
         if outcome.finished:
+            summary["unreadable"] = sorted({*summary["unreadable"], *earlier.get("unreadable", ())})
             on_main(lambda: encoder.save(folder.path / "backbone"))
             if best is not None:
                 summary |= best.conclude(summary, str(weights))
-            folder.write_summary(summary)
+            on_main(lambda: folder.write_summary(summary))
     return TrainedRun(learner, encoder, run.source.classes, summary)
 
 
@@ -100,6 +106,29 @@ def run_folder(
     if run.learner.couples_images():
         identity["accumulation (from train.device_batch_size)"] = run.split.accumulation
     return RunFolder(Path(out), config, identity)
+
+
+def _earlier_summary(folder: RunFolder) -> dict[str, Any]:
+    summary = folder.read_summary()
+    if summary and not folder.has_checkpoint():
+        raise UserError(
+            f"{folder.path} is finished and its checkpoints are gone, so this would train it again "
+            "over its results. Use its backbone as it is, or choose another --out."
+        )
+    return summary
+
+
+@contextmanager
+def _advice_on_memory(run: Assembly) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        images = run.split.per_device
+        raise UserError(
+            f"The device ran out of memory with {images} images in a pass. Give "
+            f"train.device_batch_size={max(1, images // 2)} or less, or "
+            "train.activation_checkpointing=true."
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -132,10 +161,11 @@ def _summarise(run: Assembly, outcome: Outcome, records: list[dict[str, Any]]) -
         "parameters": sum(p.numel() for p in run.start.backbone.parameters()),
     }
     if outcome.finished and run.knn is not None:
-        if "knn_start" in records[0]:
-            summary["knn_start"] = records[0]["knn_start"]
+        first, last = (records[0], records[-1]) if records else ({}, {})
+        if "knn_start" in first:
+            summary["knn_start"] = first["knn_start"]
         # Absent if `data.val` was added to a run that had already ended.
-        summary["knn_end"] = records[-1].get("knn") or _Knn(run)(outcome.step)["knn"]
+        summary["knn_end"] = last.get("knn") or _Knn(run)(outcome.step)["knn"]
         summary["knn_pixels"] = run.knn.pixel_score()
     return summary
 

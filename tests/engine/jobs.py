@@ -23,6 +23,7 @@ from tests.engine import toy
 
 OBJECTIVES = ["dino", "ibot", "mocov3", "byol", "moby", "supervised"]
 COMPARABLE = ["train.steps=4", "train.device=cpu", "optimizer.eps=1e-3", "data.workers=0"]
+COMPARABLE += ["teacher.momentum=0.5"]  # so that the teacher moves by far more than the tolerance
 
 
 def pretrain(objective, *overrides, monitored=False):

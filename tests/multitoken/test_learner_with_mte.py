@@ -55,6 +55,7 @@ def new_batch(images=5):
 def backward(learner, batch):
     loss = learner.student(batch, learner.targets(batch, 0.0))
     loss.backward()
+    learner.commit(torch.tensor(True))
     return loss
 
 

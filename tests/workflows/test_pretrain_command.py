@@ -1,5 +1,6 @@
 import json
 import shlex
+import shutil
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from safetensors.torch import load_file
 import mte
 from mte.cli.main import main
 from mte.core.overrides import read_yaml
+from mte.workflows.networks import Student
 from mte.workflows.recipe import load_recipe
 from mte.workflows.training import train_recipe
 
@@ -138,3 +140,37 @@ def test_recipes_lists_and_prints(run_mte):
     assert "tiny/ibot" in run_mte("recipes")[1]
     assert "queue_length: 60" in run_mte("recipes", "tiny/moby")[1]
     assert run_mte("recipes", "tiny/mobby")[0] == 2
+
+
+def test_running_out_of_memory_leaves_room_for_the_mended_command(quick, tmp_path, monkeypatch):
+    forward = Student.forward
+
+    def limited(self, batch, targets):
+        if batch.step == 1 and len(batch.places) > 4:
+            raise torch.OutOfMemoryError
+        return forward(self, batch, targets)
+
+    monkeypatch.setattr(Student, "forward", limited)
+    with pytest.raises(mte.UserError, match=r"train\.device_batch_size=4"):
+        mte.pretrain("tiny/byol", quick, out=tmp_path)
+    assert mte.pretrain("tiny/byol", [*quick, "train.device_batch_size=4"], out=tmp_path)[
+        "finished"
+    ]
+
+
+def test_a_finished_run_is_never_trained_again(quick, pictures, tmp_path):
+    settings = [*quick, f"data.val={pictures}"]
+    score = mte.pretrain("tiny/byol", settings, out=tmp_path)["knn_end"]
+    (tmp_path / "metrics.jsonl").unlink()
+    assert mte.pretrain("tiny/byol", settings, out=tmp_path)["knn_end"] == score
+    shutil.rmtree(tmp_path / "checkpoints")
+    before = contents(tmp_path)
+    with pytest.raises(mte.UserError, match="checkpoints are gone"):
+        mte.pretrain("tiny/byol", settings, out=tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_an_fp16_run_that_only_overflowed_is_not_called_finished(quick, tmp_path):
+    settings = [*quick, "train.steps=1", "train.precision=fp16", "objective.temperature=1e-3"]
+    with pytest.raises(mte.UserError, match="nothing was trained"):
+        mte.pretrain("tiny/moby", settings, out=tmp_path)

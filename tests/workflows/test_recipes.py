@@ -72,8 +72,16 @@ def test_a_later_choice_supersedes_what_it_makes_meaningless():
     assert load_recipe("imagenet/dino_vits", ["train.steps=2"]).train.epochs is None
     assert load_recipe("demo", ["data.train=mine"]).data.val is None
     assert load_recipe("imagenet/dino_vits", ["backbone.position=rope"]).position == {}
-    resnet = load_recipe("imagenet/dino_vitb", ["backbone.name=resnet50"])
-    assert resnet.backbone.model_fields_set == {"name", "drop_path"}
+    assert load_recipe("tiny/dino", ["objective.name=byol"]).objective["hidden_dim"] == 64
+    unset = load_recipe(
+        "tiny/dino", ["optimizer.freeze.prototypes=null", "objective.prototypes=null"]
+    )
+    assert (unset.optimizer.freeze, unset.objective["prototypes"]) == ({}, 65536)
+    resnet = load_recipe(
+        "imagenet/dino_vitb", ["backbone.name=resnet50", "backbone.args.layers=1,1,2,1"]
+    )
+    assert resnet.backbone.model_fields_set == {"name", "drop_path", "args"}
+    assert resnet.backbone.args == {"layers": [1, 1, 2, 1]}
 
 
 @pytest.mark.parametrize(
@@ -84,6 +92,7 @@ def test_a_later_choice_supersedes_what_it_makes_meaningless():
         ("lr=1", "Did you mean 'optimizer.lr'?"),
         ("objective.prototype=3", "Did you mean 'objective.prototypes'?"),
         ("objective.name=dinno", "Did you mean 'dino'?"),
+        ("objective.name=mte:Objective", "Define head and image_loss and target"),
         ("objective=dino", "objective.KEY=VALUE"),
         ("mte=false", "mte.KEY=VALUE"),
         ("train.steps=many", "train.steps cannot be 'many'"),
