@@ -73,8 +73,8 @@ class SkipWatch:
             raise UserError(self._explain(step, in_a_row))
         if total == step == self._total_steps:
             raise UserError(
-                f"All {step} steps overflowed while fp16 was finding its loss scale, so nothing was "
-                "trained. Give more train.steps, or train.precision=fp32."
+                f"All {step} steps overflowed while fp16 was finding its loss scale, so nothing "
+                "was trained. Give more train.steps, or train.precision=fp32."
             )
         # Each warning waits for the count to double, since fp16 skips a step now and then.
         if total > self._told and total >= 2 * self._told and process_index() == 0:

@@ -99,7 +99,7 @@ def test_a_mistake_gets_status_2_and_changes_nothing(
 @pytest.mark.parametrize(
     ("change", "shown"),
     [
-        ("optimizer.lr=0.5", "optimizer.lr: 0.001 there, 0.5 now"),
+        ("optimizer.lr=0.5", "optimizer.lr: 0.0001 there, 0.5 now"),
         ("train.device_batch_size=4", "accumulation"),
     ],
 )
