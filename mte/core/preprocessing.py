@@ -16,6 +16,8 @@ class Preprocessing(Config):
     # None: the full range of each file's own integer type, or 0–1 for floats.
     low: tuple[float, ...] | None = None
     high: tuple[float, ...] | None = None
+    # Whether that None was settled for deep images too, so that no range may be estimated later.
+    full_range: bool = False
     nodata: float | None = None  # a stored value that, like NaN, means "missing"
     # Evaluation resizes to image_size / crop_fraction and crops the centre; an image that
     # already has `image_size` is left alone.

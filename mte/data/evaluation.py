@@ -20,10 +20,10 @@ from mte.data.decoding import decode
 from mte.data.pixels import (
     Pixels,
     Unreadable,
+    assumed_range,
     missing,
     normalise_,
     scale_pixels,
-    type_range,
     unit_floats,
 )
 from mte.data.sources.base import Indices, Source
@@ -136,7 +136,7 @@ def _misfit(samples: list[Pixels], preprocessing: Preprocessing) -> str | None:
     """A warning if the backbone's intensity range would leave these images black or white."""
     shares = []
     for sample in samples:
-        low, high = type_range(sample.dtype)
+        low, high = assumed_range(sample.dtype)
         if preprocessing.low is not None and preprocessing.high is not None:
             low, high = min(preprocessing.low), max(preprocessing.high)
         elif sample.dtype == np.uint8:

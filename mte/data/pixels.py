@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mte.core.errors import UserError
 from mte.core.preprocessing import Preprocessing
 
 # (height, width, channels), upright, in the file's own type. Integers that the file itself marks
@@ -38,6 +39,15 @@ def type_range(dtype: np.dtype[Any]) -> tuple[float, float]:
     return (0, 1) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
+def assumed_range(dtype: np.dtype[Any]) -> tuple[float, float]:
+    """The range where none is stated. No image fills 32 or 64 bits: they only hold smaller ones."""
+    return (0, 255) if _is_wide(dtype) else type_range(dtype)
+
+
+def _is_wide(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "iu" and dtype.itemsize >= 4
+
+
 def missing(pixels: Pixels, nodata: float | None) -> NDArray[np.bool_]:
     absent = ~np.isfinite(np.asarray(pixels)) | np.ma.getmask(pixels)
     if nodata is not None:
@@ -54,7 +64,15 @@ def scale_pixels(pixels: Pixels, preprocessing: Preprocessing) -> Pixels:
     if low is None or high is None:
         if pixels.dtype == np.uint8 and preprocessing.nodata is None:
             return pixels
-        low, high = type_range(pixels.dtype)
+        low, high = assumed_range(pixels.dtype)
+        if _is_wide(pixels.dtype):
+            values = np.asarray(pixels)[~missing(pixels, preprocessing.nodata)]
+            if values.size and (values.min() < low or values.max() > high):
+                raise UserError(
+                    f"An image holds {pixels.dtype} values from {values.min()} to {values.max()}, "
+                    "and that type does not tell black from white. State the range with data.low "
+                    "and data.high, or convert the images to 8 or 16 bits."
+                )
     with np.errstate(over="ignore", invalid="ignore"):
         scaled = np.array(pixels, np.float32)
         scaled -= np.asarray(low, np.float32)

@@ -8,7 +8,7 @@ from mte.core.backbone import Size
 from mte.core.errors import UserError
 from mte.core.preprocessing import Preprocessing
 from mte.data.config import DataConfig
-from mte.data.pixels import missing, type_range
+from mte.data.pixels import assumed_range, missing
 from mte.data.sources import Source
 from mte.data.survey import Survey
 from mte.data.unreadable import UnreadableImages
@@ -35,7 +35,10 @@ def fit_preprocessing(
     low, high = _range(source, survey, config, nodata, inherited if fits else None)
     base = inherited.model_dump() if inherited else {}
     unnormalised = {"mean": (0,) * channels, "std": (1,) * channels}
-    scaling = {"image_size": image_size, "low": low, "high": high, "nodata": nodata}
+    scaling: dict[str, Any] = {"image_size": image_size, "low": low, "high": high, "nodata": nodata}
+    kept = inherited is not None and fits and inherited.full_range
+    settled = kept or config.scaling == "full" or set(survey.types) != {"uint8"}
+    scaling["full_range"] = low is None and settled
     fitted = Preprocessing.model_validate(base | unnormalised | scaling)
     mean, std = (inherited.mean, inherited.std) if inherited and fits else survey.statistics(fitted)
     return fitted.model_copy(
@@ -73,6 +76,8 @@ def _range(
     automatic = config.scaling == "auto"
     if config.scaling == "full" or (automatic and set(survey.types) == {"uint8"}):
         return None, None
+    if automatic and inherited and inherited.full_range:  # its mean and std are for that scale
+        return None, None
     if automatic and len(survey.types) > 1:
         if all(_fills_its_type(survey, name, nodata) for name in survey.types):
             return None, None
@@ -100,7 +105,7 @@ def _range(
 def _fills_its_type(survey: Survey, dtype: str, nodata: float | None) -> bool:
     values = np.ma.concatenate([sample for sample in survey.samples if sample.dtype == dtype])
     values = values[~missing(values, nodata)]
-    low, high = type_range(values.dtype)
+    low, high = assumed_range(values.dtype)
     inside = values.size > 0 and values.min() >= low and values.max() <= high
     return dtype == "uint8" or bool(inside and values.max() > high / 2)
 

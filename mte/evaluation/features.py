@@ -1,8 +1,10 @@
 """Runs a model over every image of a source, once each, on any number of processes."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import psutil
@@ -10,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from mte.core.collectives import gather_objects
+from mte.core.collectives import gather_objects, process_count
 from mte.core.errors import UserError
 from mte.core.preprocessing import Preprocessing
 from mte.data.evaluation import EvalBatch, eval_batches
@@ -125,21 +127,41 @@ def frozen(model: Model, device: torch.device) -> Iterator[None]:
     if modules:
         modules[0].eval()
     try:
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        with torch.no_grad(), torch.autocast(device.type, enabled=False), _without_tf32():
             yield
     finally:
         for module, mode in zip(modules, modes, strict=True):
             module.training = mode
 
 
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """By default a GPU rounds the inputs of float32 convolutions to ten bits."""
+    cudnn: Any = torch.backends.cudnn
+    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    # torch has an older and a newer switch, and raises where it finds that they disagree.
+    cudnn.allow_tf32 = False
+    cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32 = before[0] == "tf32"
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
+
+
 def _reserve(count: int, dim: int) -> Tensor:
     """Room for every image. The rows that other processes compute are never touched."""
-    needed, memory = count * dim * 4, psutil.virtual_memory().total
+    processes = process_count()
+    local = int(os.environ.get("LOCAL_WORLD_SIZE", processes)) if processes > 1 else 1
+    # Each process of this machine holds its own share, and then the joined matrix beside it.
+    copies = local * (1 + 1 / processes) if processes > 1 else 1
+    needed, memory = count * dim * 4 * copies, psutil.virtual_memory().total
     if needed > memory:
+        fewer = f"fewer than {local} processes a machine, " if local > 1 else ""
         raise UserError(
             f"{count:,} images with {dim:,} features each need {needed / 1e9:,.0f} GB, and this "
-            f"machine has {memory / 1e9:,.0f} GB. Use fewer images, or for `pixels` a smaller "
-            "--image-size."
+            f"machine has {memory / 1e9:,.0f} GB. Use {fewer}fewer images, or for `pixels` "
+            "a smaller --image-size."
         )
     return torch.empty(count, dim)
 

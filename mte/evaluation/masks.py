@@ -16,14 +16,14 @@ _COLOUR = 1 << 24  # added to 0xRRGGBB, which keeps colours apart from class num
 
 def find_masks(images: Source, folder: Path) -> list[Path]:
     """For `folder/images/a/b.jpg`, the file `folder/masks/a/b` with any lossless suffix."""
-    masks: dict[Path, list[Path]] = {}
-    for path in (folder / "masks").rglob("*"):
-        if path.suffix.lower() in _SUFFIXES:
-            masks.setdefault(path.relative_to(folder / "masks").with_suffix(""), []).append(path)
+    listed: dict[Path, dict[Path, list[Path]]] = {}
     found = []
     for place in range(len(images)):
         name = images.name(place)
         stem = Path(name).relative_to(folder / "images").with_suffix("")
+        if stem.parent not in listed:
+            listed[stem.parent] = _masks_in(folder / "masks", stem.parent)
+        masks = listed[stem.parent]
         if stem not in masks:
             raise UserError(
                 f"{name} has no mask. Save it as {folder / 'masks' / stem}.png; JPEG will not do, "
@@ -34,6 +34,15 @@ def find_masks(images: Source, folder: Path) -> list[Path]:
             raise UserError(f"{name} has more than one mask: {both}. Keep one.")
         found.append(masks[stem][0])
     return found
+
+
+def _masks_in(root: Path, subfolder: Path) -> dict[Path, list[Path]]:
+    """By their paths without suffix. Going straight to the folder passes through any links."""
+    masks: dict[Path, list[Path]] = {}
+    for path in (root / subfolder).glob("*"):
+        if path.suffix.lower() in _SUFFIXES:
+            masks.setdefault(subfolder / path.stem, []).append(path)
+    return masks
 
 
 def read_mask(path: Path) -> NDArray[np.int64]:

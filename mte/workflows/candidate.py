@@ -20,7 +20,7 @@ from mte.evaluation.pixels import Pixels, pixel_size
 from mte.evaluation.task import Subject
 from mte.workflows import load
 from mte.workflows.backbone import BackboneSpec, build_backbone
-from mte.workflows.encoder import Encoder
+from mte.workflows.encoder import Encoder, resize_encoder
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +33,7 @@ class Candidate:
     backbone: Backbone
     preprocessing: Preprocessing
     spec: BackboneSpec | None  # None for `pixels`
+    stated: Preprocessing | None = None  # the model's own, before the `data` keys changed it
 
     def on(self, device: torch.device) -> Subject:
         return Subject(self.backbone.to(device), self.preprocessing, device)
@@ -75,7 +76,8 @@ def load_candidate(
         channels = data.channels
         config = BackboneConfig(weights=weights)
         encoder = load.starting_backbone(config, {}, size, lambda _: channels, seed)
-    own = encoder.preprocessing.model_copy(update={"image_size": encoder.spec.image_size})
+    own = encoder.preprocessing
+    encoder = resize_encoder(encoder, own.image_size)
     survey = Survey.of(images, encoder.spec.channels)
     if not survey.samples and (found := Survey.of(images).channel_counts.most_common(1)):
         raise UserError(
@@ -83,7 +85,8 @@ def load_candidate(
             f"Add data.channels={found[0][0]} to adapt its first layer, or choose another model."
         )
     deep = set(survey.types) - {"uint8"}
-    if estimate_range and deep and own.low is None and not _rescales(data):
+    states_range = own.low is not None or own.full_range
+    if estimate_range and deep and not states_range and not _rescales(data):
         preprocessing = _fitted(images, data, own.image_size, own)
         logger.info(
             "%s states no intensity range for images deeper than 8 bits, so it is estimated from "
@@ -93,7 +96,7 @@ def load_candidate(
     else:
         preprocessing = adjusted(own, images, data)
     backbone = encoder.backbone if weights == name else build_backbone(encoder.spec, seed)
-    return Candidate(name, backbone.eval(), preprocessing, encoder.spec)
+    return Candidate(name, backbone.eval(), preprocessing, encoder.spec, own)
 
 
 def adjusted(own: Preprocessing, images: Source, data: DataConfig) -> Preprocessing:
@@ -103,8 +106,27 @@ def adjusted(own: Preprocessing, images: Source, data: DataConfig) -> Preprocess
         return own
     if not (other_channels or _rescales(data)):
         scaling = {"low": own.low, "high": own.high} if own.low else {"scaling": "full"}
-        data = data.model_copy(update=scaling)
+        kept = _fitted(images, data.model_copy(update=scaling), own.image_size, own)
+        return kept.model_copy(update={"full_range": own.full_range})
     return _fitted(images, data, own.image_size, own)
+
+
+def warn_if_measured(used: Preprocessing, stated: Preprocessing | None, data: DataConfig) -> None:
+    """What is measured on one source differs on the next, and their results then disagree."""
+    inherits = stated is not None and stated.channels == used.channels
+    same_range = stated is not None and (stated.low, stated.high) == (used.low, used.high)
+    range_is_fixed = used.low is None or data.low is not None or same_range
+    if range_is_fixed and (inherits or (data.mean and data.std)):
+        return
+    values = {"low": used.low, "high": used.high, "mean": used.mean, "std": used.std}
+    keys = [f"data.channels={used.channels}", f"data.scaling={'auto' if used.low else 'full'}"]
+    keys += [f"data.{key}={','.join(map(str, value))}" for key, value in values.items() if value]
+    logger.warning(
+        "The scaling was measured on these images, and would differ on others. For results that "
+        "can be compared with these, keep the image size at %d×%d and give: %s",
+        *used.image_size,
+        " ".join(keys),
+    )
 
 
 def _rescales(data: DataConfig) -> bool:

@@ -15,7 +15,7 @@ from mte.data.sources import open_source
 from mte.engine.launch import on_main, start_processes
 from mte.evaluation.task import ReadingConfig, named_exclusions
 from mte.export.staging import staged
-from mte.workflows.candidate import load_candidate
+from mte.workflows.candidate import load_candidate, warn_if_measured
 from mte.workflows.results import new_file, report_exclusions
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,9 @@ def embed(
     processes = start_processes(config.device)
     path = None if out is None else on_main(lambda: new_file(out, tuple(_WRITERS)))
     images = open_source(source, config.data)
-    subject = load_candidate(model, images, config.data, image_size).on(processes.device)
+    candidate = load_candidate(model, images, config.data, image_size)
+    warn_if_measured(candidate.preprocessing, candidate.stated, config.data)
+    subject = candidate.on(processes.device)
     features = subject.run(subject.backbone, images, config)
     arrays = {
         "features": features.values.numpy(),

@@ -173,5 +173,7 @@ def _save(evaluated: list[_Evaluated], task: Task, stored: dict[str, Any]) -> No
         table = paths | task.table(outcome.answers, outcome.indices)
         results.write_csv(folder / results.PREDICTIONS, table)
         if outcome.head is not None:
-            classifier.SavedClassifier(each.candidate, outcome.head, task.classes).save(folder)
+            # Classes that only --test has come last, and a head need not have rows for them.
+            classes = task.classes[: len(outcome.head.bias)]
+            classifier.SavedClassifier(each.candidate, outcome.head, classes).save(folder)
     logger.info("The results are in %s", evaluated[0].folder)

@@ -15,7 +15,7 @@ from mte.data.sources import open_source
 from mte.engine.launch import on_main, start_processes
 from mte.evaluation.heads import Classifier
 from mte.evaluation.task import ReadingConfig, named_exclusions
-from mte.workflows.candidate import adjusted
+from mte.workflows.candidate import adjusted, warn_if_measured
 from mte.workflows.classifier import read_classifier
 from mte.workflows.results import new_file, report_exclusions, write_csv
 
@@ -42,6 +42,7 @@ def predict(
     if config.data.channels not in (None, own.channels):
         raise UserError(f"This classifier reads {own.channels} channels. Drop data.channels.")
     preprocessing = adjusted(own, images, config.data)
+    warn_if_measured(preprocessing, own, config.data)
     subject = replace(saved.candidate, preprocessing=preprocessing).on(processes.device)
     network = Classifier(subject.backbone, saved.head).to(subject.device).eval()
 

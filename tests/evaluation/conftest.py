@@ -10,6 +10,7 @@ from mte.cli.main import main
 from mte.core.preprocessing import Preprocessing
 from mte.data.sources import open_source
 from mte.engine.launch import start_processes
+from mte.evaluation.features import extract_features
 from mte.workflows.backbone import BackboneSpec, build_backbone
 from mte.workflows.encoder import Encoder
 
@@ -31,6 +32,25 @@ def fashion_pixels():
         arrays.append(torch.nn.functional.avg_pool2d(images / 255, 2).flatten(1))
         arrays.append(torch.tensor(source.labels[:count]))
     return arrays
+
+
+@pytest.fixture(scope="session")
+def fashion_backbone_features():
+    """As `fashion_pixels`, but the features of a small untrained ViT."""
+    vit = BackboneConfig(patch_size=14, dim=128, depth=1, heads=4)
+    backbone = build_backbone(BackboneSpec(backbone=vit, image_size=(28, 28), channels=1), 0)
+    scaling = Preprocessing(image_size=(28, 28), mean=(0.29,), std=(0.35,))
+    arrays = []
+    for split, count in (("train", 3000), ("test", 2000)):
+        source = open_source(f"builtin:fashion-mnist#{split}").subset(np.arange(count))
+        features = extract_features(backbone, source, scaling, device=torch.device("cpu"))
+        arrays += [features.values, torch.tensor(source.labels)]
+    return arrays
+
+
+@pytest.fixture(params=["fashion_pixels", "fashion_backbone_features"])
+def fashion(request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(scope="session")

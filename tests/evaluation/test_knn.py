@@ -20,8 +20,8 @@ def scikit_learn(bank, labels, queries, k, temperature=0.07):
     return reference.fit(bank.double(), labels).predict(queries.double()).tolist()
 
 
-def test_predictions_equal_scikit_learns_on_real_images(fashion_pixels, device):
-    bank, labels, queries, _ = fashion_pixels
+def test_predictions_equal_scikit_learns_on_real_images(fashion, device):
+    bank, labels, queries, _ = fashion
     rankings = knn_rankings(bank, labels, queries, device=device, ks=(1, 10, 20, 200))
     for k, ranked in rankings.items():
         assert ranked[:, 0].tolist() == scikit_learn(bank, labels, queries, k)

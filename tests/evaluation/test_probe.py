@@ -59,10 +59,10 @@ def tuned_logistic_regression(features, labels):
 
 
 @pytest.mark.slow
-def test_the_probe_is_within_a_point_of_tuned_logistic_regression(fashion_pixels, device):
-    features, labels, test_features, test_labels = fashion_pixels
+def test_the_probe_is_within_a_point_of_tuned_logistic_regression(fashion, device):
+    features, labels, test_features, test_labels = fashion
     reference = 100 * tuned_logistic_regression(features, labels).score(test_features, test_labels)
-    assert reference > 75
+    assert reference > (75 if features.shape[1] == 14 * 14 else 60)  # pixels, or an untrained ViT
     assert score(fit(features, labels, device), test_features, test_labels) >= reference - 1
 
 

@@ -23,13 +23,23 @@ def tar_rows(
     for file in files:
         for key, group in groupby(_members(file), key=lambda member: member[0]):
             fields = {field: content for _, field, content in group}
-            images = [field for field in fields if is_image_name(f".{field}")]
-            if image_field is not None:
-                images = [field for field in fields if field == image_field]
-            label = _label(fields, label_field)
-            for field in images:
+            field = image_field or _image_field(file, key, list(fields))
+            if field is not None and field in fields:
                 image = {"bytes": fields[field], "path": f"{key}.{field}"}
-                yield {"image": image, "label": label}
+                yield {"image": image, "label": _label(fields, label_field)}
+
+
+def _image_field(file: str, key: str, fields: list[str]) -> str | None:
+    """A sample's only image, or the one with a plain ending: `jpg` beside `mask.png`."""
+    images = [field for field in fields if is_image_name(f".{field}")]
+    chosen = [field for field in images if "." not in field] or images
+    if len(chosen) > 1:
+        raise UserError(
+            f"In {file}, the sample '{key}' has several images ({', '.join(chosen[:5])}). Choose "
+            f"one, as in data.image_column={chosen[0]}. If they are separate samples, unpack the "
+            "file, or make their names differ before the first dot."
+        )
+    return chosen[0] if chosen else None
 
 
 def _members(file: str) -> Iterator[tuple[str, str, bytes]]:

@@ -3,8 +3,6 @@
 import glob
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import datasets
@@ -14,6 +12,7 @@ from mte.core.errors import UserError, suggest
 from mte.data.config import DataConfig
 from mte.data.sources.archives import tar_rows
 from mte.data.sources.base import Source
+from mte.data.sources.failures import reading
 from mte.data.sources.files import probe_file
 from mte.data.sources.streams import StreamSource
 from mte.data.sources.tables import TableSource
@@ -21,26 +20,26 @@ from mte.data.sources.tables import TableSource
 _HUB_SPEC = re.compile(
     r"hf:(?P<path>[\w.-]+/[\w.-]+)(@(?P<revision>[^:#]+))?(:(?P<name>[^#]+))?(#(?P<split>.+))?"
 )
-_TAR_READER_VERSION = 1  # part of the key under which `datasets` keeps a converted tar file
+_TAR_READER_VERSION = 2  # part of the key under which `datasets` keeps a converted tar file
 
 
 def open_parquet(spec: str, files: list[str], config: DataConfig, streaming: bool) -> Source:
-    length, layouts = 0, {}
+    lengths, layouts = {}, {}
     for file in files:
-        with _reading(file):
+        with reading(file):
             metadata = pyarrow.parquet.read_metadata(file)
-        length += metadata.num_rows
+        lengths[file] = metadata.num_rows
         layouts[frozenset(metadata.schema.to_arrow_schema().names)] = file
     if len(layouts) > 1:
         first, second, *_ = layouts.values()
         raise UserError(f"{first} and {second} have different columns. Give them as two sources.")
-    if length == 0:
+    if (length := sum(lengths.values())) == 0:
         raise UserError(f"{spec} has no rows. Choose a file that holds images.")
     patterns = [glob.escape(os.path.abspath(file)) for file in files]
-    with _reading(spec):
+    with reading(spec):
         table = datasets.IterableDataset if streaming else datasets.Dataset
         rows = table.from_parquet(patterns)
-    return _source(spec, rows, config, length, b"".join(map(probe_file, files)))
+    return _source(spec, rows, config, length, b"".join(map(probe_file, files)), lengths)
 
 
 def open_tar(spec: str, files: list[str], config: DataConfig, streaming: bool) -> Source:
@@ -52,7 +51,7 @@ def open_tar(spec: str, files: list[str], config: DataConfig, streaming: bool) -
         "image_field": config.image_column,
         "label_field": config.label_column,
     }
-    with _reading(spec):
+    with reading(spec):
         if streaming:
             rows = datasets.IterableDataset.from_generator(tar_rows, features, arguments)
         elif next(tar_rows(files, config.image_column, config.label_column), None) is None:
@@ -66,7 +65,7 @@ def open_tar(spec: str, files: list[str], config: DataConfig, streaming: bool) -
                 tar_rows, features, gen_kwargs=arguments, fingerprint=key
             )
     fields_chosen = config.model_copy(update={"image_column": None, "label_column": None})
-    return _source(spec, rows, fields_chosen, None, identity)
+    return _source(spec, rows, fields_chosen, None, identity, {})
 
 
 def open_hub(spec: str, config: DataConfig, streaming: bool) -> Source:
@@ -74,7 +73,7 @@ def open_hub(spec: str, config: DataConfig, streaming: bool) -> Source:
     if match is None:
         raise UserError(f"Write '{spec}' as hf:OWNER/NAME[@REVISION][:CONFIG][#SPLIT].")
     split = match["split"]
-    with _reading(spec, "Check the name, the network, and `hf auth login` for private data."):
+    with reading(spec, "Check the name, the network, and `hf auth login` for private data."):
         builder = datasets.load_dataset_builder(
             match["path"], match["name"], revision=match["revision"]
         )
@@ -90,31 +89,22 @@ def open_hub(spec: str, config: DataConfig, streaming: bool) -> Source:
             builder.download_and_prepare()
             rows = builder.as_dataset(split)
     stated = (builder.info.splits or {}).get(split)
-    return _source(spec, rows, config, stated.num_examples if stated else None, b"")
+    return _source(spec, rows, config, stated.num_examples if stated else None, b"", {})
 
 
 def _source(
-    spec: str, rows: Any, config: DataConfig, length: int | None, identity: bytes
+    spec: str,
+    rows: Any,
+    config: DataConfig,
+    length: int | None,
+    identity: bytes,
+    files: dict[str, int],
 ) -> Source:
+    """`files` are the parquet files in order, with their numbers of rows."""
     if isinstance(rows, datasets.Dataset):
-        return TableSource(spec, rows, config, identity)
+        return TableSource(spec, rows, config, identity, files)
     length = config.length or length
     if not length:
         raise UserError(f"{spec} does not state how many images it holds. Set data.length.")
-    with _reading(spec):
-        return StreamSource(spec, rows, config, length, identity)
-
-
-@contextmanager
-def _reading(spec: str, remedy: str = "Check that it is whole.") -> Iterator[None]:
-    # `datasets` would otherwise report even a local read to the Hub.
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # these libraries share no base class of errors
-        cause = error.__cause__ or error
-        if isinstance(cause, UserError):
-            raise cause from None
-        raise UserError(f"Cannot read {spec}: {cause}\n{remedy}") from None
+    with reading(spec):
+        return StreamSource(spec, rows, config, length, identity, list(files))

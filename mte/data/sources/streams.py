@@ -11,6 +11,7 @@ from mte.core.errors import UserError
 from mte.core.randomness import derive_seed
 from mte.data.config import DataConfig
 from mte.data.sources.base import Source, Stream
+from mte.data.sources.failures import reading
 from mte.data.sources.tables import cell_identity, cell_image, cell_name, image_column
 
 _HEAD_IMAGES = 256
@@ -18,12 +19,22 @@ _HEAD_IMAGES = 256
 
 class StreamSource(Stream):
     def __init__(
-        self, spec: str, rows: Any, config: DataConfig, length: int, identity: bytes
+        self,
+        spec: str,
+        rows: Any,
+        config: DataConfig,
+        length: int,
+        identity: bytes,
+        files: list[str],
     ) -> None:
         self.spec, self.rows, self.length, self.identity = spec, rows, length, identity
         self.column = image_column(spec, rows.features, config)
         self.buffer_size = config.shuffle_buffer
-        cells = chain.from_iterable(map(self._cells, range(rows.num_shards)))
+        self.feature = rows.features[self.column]
+        self.files = files if len(files) == rows.num_shards else [spec] * rows.num_shards
+        cells = (
+            (shard, cell) for shard in range(rows.num_shards) for _, cell in self._cells(shard)
+        )
         self.head = list(islice(cells, _HEAD_IMAGES))
         if not self.head:
             raise UserError(f"There are no images in {spec}. Check it, and data.image_column.")
@@ -44,7 +55,8 @@ class StreamSource(Stream):
         return cell_name(self.spec, index, self.head[index][1])
 
     def stored(self, index: int) -> Any:
-        return cell_image(self.spec, self.head[index][1])
+        shard, cell = self.head[index]
+        return cell_image(self.files[shard], cell, self.feature)
 
     def subset(self, indices: ArrayLike) -> Source:
         raise UserError(f"{self.spec} is streamed, so it can only be read in order.")
@@ -76,13 +88,15 @@ class StreamSource(Stream):
             )
         for shard in shards[reader % len(shards) :: readers]:
             for row, cell in islice(self._cells(shard), turn, None, turns):
-                yield cell_name(f"{self.spec}#shard{shard}", row, cell), cell_image(self.spec, cell)
+                name = cell_name(f"{self.spec}#shard{shard}", row, cell)
+                yield name, cell_image(self.files[shard], cell, self.feature)
 
     def _cells(self, shard: int) -> Iterator[tuple[int, Any]]:
         # As Arrow batches: `datasets` then neither decodes nor divides the shard among workers.
-        rows = self.rows.shard(self.rows.num_shards, shard).with_format("arrow")
-        batches = (batch.column(self.column).to_pylist() for batch in rows.iter(batch_size=32))
-        return enumerate(chain.from_iterable(batches))
+        with reading(f"{self.files[shard]} (shard {shard})", "Replace it or leave it out."):
+            rows = self.rows.shard(self.rows.num_shards, shard).with_format("arrow")
+            batches = (batch.column(self.column).to_pylist() for batch in rows.iter(batch_size=32))
+            yield from enumerate(chain.from_iterable(batches))
 
     def _labelling(self) -> str:
         return "it is streamed, and streams are read without labels"

@@ -22,10 +22,13 @@ _IMAGES_IN_FINGERPRINT = 64
 
 
 class TableSource(Source):
-    def __init__(self, spec: str, rows: Any, config: DataConfig, identity: bytes) -> None:
+    def __init__(
+        self, spec: str, rows: Any, config: DataConfig, identity: bytes, files: dict[str, int]
+    ) -> None:
         self.spec, self.identity, self.features = spec, identity, rows.features
         self.table = rows.data  # pickles as the paths of its files, so workers share the memory
         self.image_column = image_column(spec, rows.features, config)
+        self.files, self.ends = list(files), np.cumsum(list(files.values()))
         self.label_column = _label_column(rows.features, config)
 
     def __len__(self) -> int:
@@ -35,7 +38,8 @@ class TableSource(Source):
         return cell_name(self.spec, index, self._cell(index))
 
     def stored(self, index: int) -> Any:
-        return cell_image(self.spec, self._cell(index))
+        file = self.files[self.ends.searchsorted(index, "right")] if self.files else self.spec
+        return cell_image(file, self._cell(index), self.features[self.image_column])
 
     def _cell(self, index: int) -> Any:
         return self.table.fast_slice(index, 1).column(self.image_column)[0].as_py()
@@ -75,13 +79,23 @@ def image_column(spec: str, features: Any, config: DataConfig) -> str:
     )
 
 
-def cell_image(spec: str, cell: Any) -> Any:
-    """The bytes, the path or the array in a cell. A path is relative to the table's folder."""
+def cell_image(file: str, cell: Any, feature: Any) -> Any:
+    """The bytes, the path or the array in a cell. A path is relative to its own file's folder."""
     if isinstance(cell, dict):
         cell = cell.get("path") if cell.get("bytes") is None else cell["bytes"]
     if isinstance(cell, str):
-        return os.path.join(os.path.dirname(spec), cell)
-    return np.asarray(cell) if isinstance(cell, list) else cell
+        return os.path.join(os.path.dirname(file), cell)
+    return _array(cell, feature) if isinstance(cell, list) else cell
+
+
+def _array(cell: list[Any], feature: Any) -> Any:
+    """In the column's own type, which Python's numbers have lost."""
+    while isinstance(feature, list) or hasattr(feature, "feature"):
+        feature = feature[0] if isinstance(feature, list) else feature.feature
+    try:
+        return np.asarray(cell, getattr(feature, "dtype", None))
+    except (TypeError, ValueError):  # ragged or with gaps: the decoder reports it as unreadable
+        return cell
 
 
 def cell_name(spec: str, index: int, cell: Any) -> str:
