@@ -3,4 +3,4 @@ backbone: {stem: conv, patch_size: 8, dim: 64, depth: 1, heads: 2, mlp_ratio: 2,
 views: {size: 32, global_scale: [0.5, 1.0], blur: 0, solarize: 0, interpolation: bilinear}
 optimizer: {lr: 3e-3, lr_batch_size: null}
 teacher: {momentum: 0.95}
-train: {steps: 1200, batch_size: 128}
+train: {steps: 1200, batch_size: 128, checkpoint_every: 200}
