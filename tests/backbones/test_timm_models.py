@@ -193,6 +193,10 @@ class Unfinished(Backbone):
         super().__init__()
 
 
+class WithoutDim(Unfinished):
+    encode = grid = None
+
+
 @pytest.mark.parametrize(
     ("name", "keys", "message"),
     [
@@ -207,7 +211,8 @@ class Unfinished(Backbone):
         ("pit_ti_224", {"args": {"depth": [1, 1, 1]}}, "class tokens only"),
         ("nowhere:Net", {}, "cannot import 'nowhere'"),
         (f"{__name__}:Unfinished", {}, "Define encode and grid"),
-        (f"{__name__}:Unfinished", {"drop_path": 0.1}, "drop_path"),
+        (f"{__name__}:WithoutDim", {}, "Set self.dim"),
+        (f"{__name__}:WithoutDim", {"drop_path": 0.1}, "drop_path"),
     ],
 )
 def test_what_cannot_be_built_is_refused(name, keys, message):

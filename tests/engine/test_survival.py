@@ -89,7 +89,7 @@ def test_a_resumed_run_may_change_its_speed_but_not_its_settings_or_data(tmp_pat
 
     pretrain()
     assert pretrain("train.log_every=5", "train.activation_checkpointing=true")["finished"]
-    with pytest.raises(UserError, match=r"optimizer\.lr: 0\.001 there, 0\.5 now"):
+    with pytest.raises(UserError, match=r"optimizer\.lr: 0\.0001 there, 0\.5 now"):
         pretrain("optimizer.lr=0.5")
     with pytest.raises(UserError, match=r"accumulation.*: 1 there, 2 now"):
         pretrain("train.device_batch_size=4")

@@ -82,7 +82,7 @@ def test_results_alone_continue_a_study_and_other_settings_are_refused(study, tm
     }
 
     before = files(out)
-    with pytest.raises(mte.UserError, match=r"optimizer\.lr: 0\.001 there, 0\.5 now"):
+    with pytest.raises(mte.UserError, match=r"optimizer\.lr: 0\.0001 there, 0\.5 now"):
         study(TWO_ARMS, {"optimizer.lr": 0.5})
     with pytest.raises(mte.UserError, match="cannot be scored anew"):
         study(TWO_ARMS, {"study.shifts": [1]})
