@@ -1,7 +1,6 @@
 """The one training loop, for pretraining, supervised training and fine-tuning alike."""
 
 import logging
-import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -126,8 +125,8 @@ def train(
 
     if step < total_steps and processes.is_main:
         logger.warning(
-            f"Stopped after step {step} of {total_steps}, and saved. To continue, give the same "
-            f"command again, with --out {shlex.quote(str(folder.path))}"
+            f"Stopped after step {step} of {total_steps}, and saved in {folder.path}. "
+            "To continue, give the same command again."
         )
     return Outcome(step, step == total_steps, int(skips.total), pace.seconds)
 

@@ -64,7 +64,6 @@ def study(
         logger.info("Run %d of %d: %s", number, len(order), run)
         try:
             if not runs.complete(cell, seed):
-                logger.warning("The study has stopped. Its own command, unchanged, continues it.")
                 break
         except UserError as error:  # one that diverges must not hold up the rest
             logger.warning("%s failed: %s", run, error)
