@@ -1,0 +1,17 @@
+"""Keeps the memory that a step on the CPU frees, for the next step."""
+
+import ctypes
+import platform
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's numbers for them
+
+
+def keep_freed_memory() -> None:
+    """For the rest of the process, glibc holds up to 1 GB that it would return to the system.
+
+    It otherwise returns a step's activations, and the next step faults each page in again.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_TRIM_THRESHOLD, 2**30)
+        mallopt(_MMAP_THRESHOLD, 2**25)  # the most that it takes; it now stops rising by itself
