@@ -6,11 +6,16 @@ python benchmarks/evaluation.py probe --images 2000 --classes 1000
 
 import argparse
 import json
-import resource
+import os
 import time
 from collections.abc import Callable
+from functools import partial
+from itertools import product
+
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or asking for a GPU spoils CUDA for forks
 
 import torch
+from speed.contest import Clock, Order, alternate, in_child, interleave, started
 
 from mte.backbones.config import BackboneConfig
 from mte.core.preprocessing import Preprocessing
@@ -31,38 +36,43 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def peak_gigabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+def knn(options: argparse.Namespace) -> dict[str, float]:
+    """The search and its bare products take turns as the sides of `run.py` do."""
+
+    def side(searches: bool, clock: Clock) -> None:
+        device = start_processes(options.device).device
+        bank = torch.randn(options.bank, options.dim)
+        queries = torch.randn(options.queries, options.dim)
+        labels = torch.randint(options.classes, (options.bank,))
+        if not searches:
+            bank, queries = bank.to(device), queries.to(device)
+            room = torch.zeros(QUERY_BLOCK * BANK_BLOCK, device=device)
+        # The first round is idle, to read the memory that the features take.
+        for step, _ in enumerate(clock.steps()):
+            if step < 2:
+                knn_rankings(bank[:8].cpu(), labels[:8], queries[:8].cpu(), device=device)
+            elif searches:
+                knn_rankings(bank, labels, queries, device=device, ks=(10, 20, 100, 200))
+            else:
+                for keys, asked in product(bank.split(BANK_BLOCK), queries.split(QUERY_BLOCK)):
+                    scores = room[: len(asked) * len(keys)].view(len(asked), -1)
+                    torch.mm(asked, keys.T, out=scores)
+
+    on_gpu = in_child(lambda: start_processes(options.device).device.type == "cuda")
+    with started({"knn": partial(side, True), "products": partial(side, False)}, False) as sides:
+        rounds = (alternate if on_gpu else interleave)(sides, Order(), 2)
+    (idle, search), (_, products) = rounds["knn"], rounds["products"]
+    return {
+        "extra_gb": search.peak_gb - idle.peak_gb,
+        "knn_s": search.seconds,
+        "products_s": products.seconds,
+        "ratio": search.seconds / products.seconds,
+    }
 
 
-def knn(options: argparse.Namespace, device: torch.device) -> dict[str, float]:
-    bank, queries = (
-        torch.randn(options.bank, options.dim),
-        torch.randn(options.queries, options.dim),
-    )
-    labels = torch.randint(options.classes, (options.bank,))
-    knn_rankings(bank[:8], labels[:8], queries[:8], device=device)  # starts the device's libraries
-    before = peak_gigabytes()
-    ks = (10, 20, 100, 200)
-    search = seconds(lambda: knn_rankings(bank, labels, queries, device=device, ks=ks), device)
-    figures = {"extra_host_gb": peak_gigabytes() - before}
-    if device.type == "cuda":
-        figures["device_gb"] = torch.cuda.max_memory_allocated() / 1e9
-
-    bank, queries = bank.to(device), queries.to(device)
-    room = torch.zeros(QUERY_BLOCK * BANK_BLOCK, device=device)
-
-    def multiply() -> None:
-        for keys in bank.split(BANK_BLOCK):
-            for asked in queries.split(QUERY_BLOCK):
-                torch.mm(asked, keys.T, out=room[: len(asked) * len(keys)].view(len(asked), -1))
-
-    products = seconds(multiply, device)
-    return figures | {"knn_s": search, "products_s": products, "ratio": search / products}
-
-
-def probe(options: argparse.Namespace, device: torch.device) -> dict[str, float]:
+def probe(options: argparse.Namespace) -> dict[str, float]:
     """The pass reads no files, which only makes it cheaper and the ratio stricter."""
+    device = start_processes(options.device).device
     size = (options.image_size, options.image_size)
     spec = BackboneSpec(backbone=BackboneConfig(), position={}, image_size=size, channels=3)
     model = ProbeFeatures(build_backbone(spec)).to(device)
@@ -109,9 +119,8 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=2000, help="probe")
     parser.add_argument("--image-size", type=int, default=224, help="probe")
     options = parser.parse_args()
-    device = start_processes(options.device).device
     torch.manual_seed(0)
-    figures = {"knn": knn, "probe": probe}[options.measure](options, device)
+    figures = {"knn": knn, "probe": probe}[options.measure](options)
     print(json.dumps({name: round(value, 3) for name, value in figures.items()}))
 
 

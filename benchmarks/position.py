@@ -3,22 +3,25 @@
     python benchmarks/position.py [--batch N] [--json FILE]
 
 A step is the forward pass over all tokens, the backward pass and AdamW: in float32 on a CPU, and
-in bf16 on a GPU. Each round times a scheme and `learned` in turn, so drift hits both alike.
+in bf16 on a GPU. A scheme and `learned` take turns as the sides of `run.py` do.
 """
 
 import argparse
 import json
-import statistics
-import time
-from collections.abc import Callable
+import os
+from functools import partial
 from pathlib import Path
 
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or asking for a GPU spoils CUDA for forks
+
 import torch
+from speed.contest import Clock, Order, alternate, in_child, interleave, ratio, started
 from torch.profiler import ProfilerActivity, profile
 
 from mte.backbones.config import BackboneConfig
 from mte.workflows.backbone import BackboneSpec, build_backbone
 
+LEARNED = ("learned", {})
 # By label: the schemes, and their options.
 CASES = {
     **{name: (name, {}) for name in ("none", "sincos", "rope", "lape", "pvg", "mpvg", "peg")},
@@ -41,7 +44,6 @@ class Step:
         self.optimizer = torch.optim.AdamW(self.backbone.parameters(), lr=1e-5, fused=True)
         self.images = torch.randn(arguments.batch, 3, *size, device=self.device)
         self.target = torch.randn(self.backbone.dim, device=self.device)
-        self()
 
     def __call__(self) -> None:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda"):
@@ -50,17 +52,9 @@ class Step:
         self.optimizer.step()
         self.optimizer.zero_grad()
 
-    def seconds(self, steps: int, clock: Callable[[], float]) -> float:
-        wait = torch.cuda.synchronize if self.device.type == "cuda" else lambda: None
-        wait()
-        start = clock()
-        for _ in range(steps):
-            self()
-        wait()
-        return (clock() - start) / steps
-
     def peak_bytes(self) -> int:
         """Tensors only: the weights, Adam's two moments, and the most that a step adds."""
+        self()
         held = 3 * sum(parameter.nbytes for parameter in self.backbone.parameters())
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
@@ -81,9 +75,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--batch", type=int, help="8 on a CPU, 256 on a GPU")
     parser.add_argument("--size", type=int, default=224)
     parser.add_argument("--depth", type=int, default=12)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compile", action="store_true", help="compile each block")
-    parser.add_argument("--cpu-time", action="store_true", help="for a CPU that others share")
     parser.add_argument("--json", type=Path)
     arguments = parser.parse_args()
     arguments.batch = arguments.batch or (8 if arguments.device == "cpu" else 256)
@@ -92,28 +85,33 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
+def repeat(case: tuple[str, dict], arguments: argparse.Namespace, clock: Clock) -> None:
+    step = Step(*case, arguments)
+    for _ in clock.steps():
+        step()
+
+
+def peak_bytes(case: tuple[str, dict], arguments: argparse.Namespace) -> int:
+    return in_child(lambda: Step(*case, arguments).peak_bytes())
+
+
 def main() -> None:
     arguments = parse_arguments()
     torch._dynamo.config.recompile_limit = 64
-    clock = time.process_time if arguments.cpu_time else time.perf_counter
-    steps = 1 if arguments.device == "cpu" else 5
-    baseline = Step("learned", {}, arguments)
-    seconds, memory = baseline.seconds(steps, clock), baseline.peak_bytes()
-    results = {"learned": {"seconds": seconds, "peak_bytes": memory}}
-    print(f"learned: {seconds * 1e3:.0f} ms, {memory / 2**20:.0f} MiB, batch {arguments.batch}")
-    for label in arguments.cases:
-        step = Step(*CASES[label], arguments)
-        ratios = [
-            step.seconds(steps, clock) / baseline.seconds(steps, clock)
-            for _ in range(arguments.rounds)
-        ]
-        median, peak = statistics.median(ratios), step.peak_bytes() / memory
-        results[label] = {"time": median, "range": [min(ratios), max(ratios)], "memory": peak}
-        print(
-            f"{label:14} time {median:.2f}× ({min(ratios):.2f}–{max(ratios):.2f})"
-            f"  memory {peak:.2f}×",
-            flush=True,
-        )
+    race = interleave if arguments.device == "cpu" else alternate
+    memory, results = peak_bytes(LEARNED, arguments), {}
+    print(f"learned: {memory / 2**20:.0f} MiB, batch {arguments.batch}")
+    with started({"learned": partial(repeat, LEARNED, arguments)}, together=False) as baseline:
+        for label in arguments.cases:
+            with started({label: partial(repeat, CASES[label], arguments)}, together=False) as side:
+                rounds = race(baseline | side, Order(seconds=0.5), arguments.rounds)
+            time = ratio(rounds[label], rounds["learned"])
+            peak, (low, high) = peak_bytes(CASES[label], arguments) / memory, time["spread"]
+            results[label] = {"time": time["figure"], "range": [low, high], "memory": peak}
+            print(
+                f"{label:14} time {time['figure']:.2f}× ({low:.2f}–{high:.2f})  memory {peak:.2f}×",
+                flush=True,
+            )
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=2))
 

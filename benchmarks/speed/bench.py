@@ -17,7 +17,7 @@ from mte.engine.launch import start_processes
 from mte.workflows.recipe import Recipe, load_recipe
 
 from . import ours
-from .contest import Loop, Order, Round, Side, alternate, started
+from .contest import Loop, Order, Round, Side, alternate, interleave, started
 
 EPOCH = 50_000  # images; fewer photographs are repeated up to this
 
@@ -85,7 +85,11 @@ class Bench:
 
     def rounds(self, sides: Mapping[str, Side], heavy: bool = False) -> dict[str, list[Round]]:
         """`heavy`: a step takes seconds on a CPU."""
-        return alternate(sides, self.order, self.repeats or (3 if heavy and not self.on_gpu else 5))
+        repeats = self.repeats or (3 if heavy and not self.on_gpu else 5)
+        return self.race(sides, self.order, repeats)
+
+    def race(self, sides: Mapping[str, Side], order: Order, repeats: int) -> dict[str, list[Round]]:
+        return (alternate if self.on_gpu else interleave)(sides, order, repeats)
 
     def compare(self, loops: Mapping[str, Loop], heavy: bool = False) -> dict[str, list[Round]]:
         with started(loops, together=self.on_gpu) as sides:

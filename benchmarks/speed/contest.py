@@ -15,13 +15,14 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 import torch
 
 T = TypeVar("T")
+SLICE = 0.1  # seconds
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Side:
         self._process.start()
         theirs.close()
         assert self._process.pid is not None
-        self._group = self._process.pid
+        self._group, self._granted = self._process.pid, 0.0
         os.setpgid(self._group, self._group)
 
     def answer(self) -> Any:
@@ -93,6 +94,23 @@ class Side:
         self._signal(signal.SIGCONT)
         self._pipe.send(order)
         return self.answer()
+
+    def begin(self, order: Order) -> None:
+        """The round then advances only in calls of `advance`."""
+        self._pipe.send(order)
+        self._granted = 0.0
+
+    def advance(self, seconds: float) -> Round | None:
+        """Run for at most so long. Returns the round once it has ended, timed by its slices."""
+        start = time.perf_counter()
+        self._signal(signal.SIGCONT)
+        ended = self._pipe.poll(seconds) or not self._process.is_alive()
+        self._signal(signal.SIGSTOP)
+        self._granted += time.perf_counter() - start
+        if not ended:
+            return None
+        done = self.answer()
+        return replace(done, seconds=self._granted / done.steps)
 
     def close(self) -> None:
         if not self._log.closed:
@@ -140,6 +158,23 @@ def alternate(sides: Mapping[str, Side], order: Order, repeats: int) -> dict[str
     for repeat in range(repeats):
         for name in reversed(rounds) if repeat % 2 else rounds:
             rounds[name].append(sides[name].run(order))
+    return rounds
+
+
+def interleave(sides: Mapping[str, Side], order: Order, repeats: int) -> dict[str, list[Round]]:
+    """As `alternate`, but the sides swap within a round, every `SLICE` seconds.
+
+    A shared machine's speed can halve from one second to the next, and so slows all sides alike.
+    Not for a GPU, which would work on while its process is suspended.
+    """
+    rounds: dict[str, list[Round]] = {name: [] for name in sides}
+    for repeat in range(repeats):
+        for side in sides.values():  # a side's own clock also runs while the others do
+            side.begin(replace(order, seconds=order.seconds * len(sides)))
+        while unfinished := [name for name in sides if len(rounds[name]) == repeat]:
+            for name in unfinished:
+                if (done := sides[name].advance(SLICE)) is not None:
+                    rounds[name].append(done)
     return rounds
 
 

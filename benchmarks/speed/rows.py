@@ -8,12 +8,11 @@ from typing import Any
 import torch
 
 from mte.objectives import OBJECTIVES
-from mte.workflows.cost import matrix_product_rate
 from mte.workflows.recipe import Recipe
 
 from . import exported, ours, peer, views
 from .bench import EPOCH, Bench
-from .contest import Clock, Order, Round, alternate, in_child, ratio, started, summary
+from .contest import Clock, Order, Round, alternate, in_child, interleave, ratio, started, summary
 
 Details = dict[str, Any]
 
@@ -30,17 +29,23 @@ def vits(objective: str, bench: Bench) -> Details:
 def utilisation(bench: Bench) -> Details:
     recipe = bench.vits("dino", local_views=8, batch=8, mte=False)
     batch, gigaflops = recipe.train.batch_size, _gigaflops(recipe)["step"]
-    rounds = bench.compare({"ours": bench.ours(recipe)}, heavy=True)["ours"]
+    side, dtype = (8192, torch.bfloat16) if bench.on_gpu else (2048, torch.float32)
+    products = batch * gigaflops * 1e9 / (2 * side**3)  # that hold one step's arithmetic
+    # On a CPU both sides' steps should last about as long, to meet the same disturbances.
+    repeats = 1 if bench.on_gpu else round(products)
 
-    def best_rate() -> float:
+    def multiply(clock: Clock) -> None:
         torch.set_num_threads(bench.cores)
-        dtype = torch.bfloat16 if bench.on_gpu else torch.float32
-        return max(matrix_product_rate(bench.device, dtype) for _ in range(10)) / 1e9
+        matrix, product = torch.randn(2, side, side, device=bench.device, dtype=dtype)
+        for _ in clock.steps():
+            for _ in range(repeats):
+                torch.mm(matrix, matrix, out=product)
 
-    rate = in_child(best_rate)
-    at_that_rate = [replace(each, seconds=batch * gigaflops / rate) for each in rounds]
+    rounds = bench.compare({"ours": bench.ours(recipe), "products": multiply}, heavy=True)
+    at_that_rate = [replace(r, seconds=r.seconds * products / repeats) for r in rounds["products"]]
+    rate = summary(at_that_rate, batch)["images_per_second"] * gigaflops
     figures = {"gflops_per_image": gigaflops, "matrix_product_gflops_per_second": rate}
-    return ratio(at_that_rate, rounds) | figures | {"ours": summary(rounds, batch)}
+    return ratio(at_that_rate, rounds["ours"]) | figures | {"ours": summary(rounds["ours"], batch)}
 
 
 def on_one_core(
@@ -53,7 +58,7 @@ def on_one_core(
     with started(loops, together=False) as sides:
         # Photographs differ in size, so both sides take the same ones in each round.
         order = Order(turns=max(24 // recipe.train.batch_size, 1))
-        rounds = alternate(sides, order, bench.repeats or 5)
+        rounds = interleave(sides, order, bench.repeats or 5)
     return ratio(rounds["peer"], rounds["ours"], "cpu_seconds") | _summaries(rounds, recipe)
 
 
@@ -112,7 +117,7 @@ def scaling(bench: Bench) -> Details:
     with started(loops, together=bench.on_gpu) as sides:
         sides["long"].run(Order(turns=19 * short_steps))
         alternate(sides, order, 1)
-        rounds = alternate(sides, order, repeats)
+        rounds = bench.race(sides, order, repeats)
     sizes = {"steps": [short_steps, 20 * short_steps], "images": [EPOCH // 10, EPOCH]}
     return ratio(rounds["long"], rounds["short"]) | sizes | _summaries(rounds, recipe)
 
@@ -128,7 +133,8 @@ def _against_peer(bench: Bench, recipe: Recipe, heavy: bool) -> Details:
     with started({"ours": bench.ours(recipe), **peers}, together=bench.on_gpu) as sides:
         bench.settle(sides, heavy)
         trial = Order(seconds=2 * bench.order.seconds)
-        tried = {name: recipe.train.batch_size / sides[name].run(trial).seconds for name in peers}
+        trials = bench.race({name: sides[name] for name in peers}, trial, 1)
+        tried = {name: recipe.train.batch_size / done.seconds for name, (done,) in trials.items()}
         best = max(tried, key=tried.__getitem__)
         for name in peers.keys() - {best}:
             sides[name].close()

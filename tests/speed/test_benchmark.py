@@ -12,7 +12,7 @@ from PIL import Image
 
 from benchmarks.speed import peer
 from benchmarks.speed.bench import Bench
-from benchmarks.speed.contest import Round, ratio
+from benchmarks.speed.contest import Order, Round, interleave, ratio
 from mte.workflows.assembly import learner_without_data
 
 BENCH = Bench(Path("cifar10"), Path("photos"), torch.device("cpu"), cores=1)
@@ -45,6 +45,26 @@ def test_the_peer_trains_as_many_parameters_as_we_do(objective):
 def test_a_ratio_pairs_neighbouring_rounds():
     slow, quick = ([Round(1, s, 0, 0) for s in side] for side in ([2, 30, 8], [1, 10, 8]))
     assert ratio(slow, quick) == {"figure": 2, "spread": [1, 3]}
+
+
+def test_interleaved_sides_swap_until_each_has_ended_its_round():
+    turns = []
+
+    class Side:
+        def __init__(self, name, slices):
+            self.name, self.slices = name, slices
+
+        def begin(self, order):
+            self.left = self.slices
+
+        def advance(self, seconds):
+            turns.append(self.name)
+            self.left -= 1
+            return None if self.left else Round(1, self.slices, 0, 0)
+
+    rounds = interleave({"a": Side("a", 2), "b": Side("b", 4)}, Order(), 2)
+    assert "".join(turns) == "ababbb" * 2
+    assert ratio(rounds["b"], rounds["a"]) == {"figure": 2, "spread": [2, 2]}
 
 
 @pytest.mark.slow
