@@ -19,6 +19,7 @@ from speed.contest import Clock, Order, alternate, in_child, interleave, ratio, 
 from torch.profiler import ProfilerActivity, profile
 
 from mte.backbones.config import BackboneConfig
+from mte.engine.allocator import freed_memory_kept
 from mte.workflows.backbone import BackboneSpec, build_backbone
 
 LEARNED = ("learned", {})
@@ -87,8 +88,9 @@ def parse_arguments() -> argparse.Namespace:
 
 def repeat(case: tuple[str, dict], arguments: argparse.Namespace, clock: Clock) -> None:
     step = Step(*case, arguments)
-    for _ in clock.steps():
-        step()
+    with freed_memory_kept():  # as the training loop does
+        for _ in clock.steps():
+            step()
 
 
 def peak_bytes(case: tuple[str, dict], arguments: argparse.Namespace) -> int:
