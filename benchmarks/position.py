@@ -19,7 +19,7 @@ from speed.contest import Clock, Order, alternate, in_child, interleave, ratio, 
 from torch.profiler import ProfilerActivity, profile
 
 from mte.backbones.config import BackboneConfig
-from mte.engine.allocator import freed_memory_kept
+from mte.engine.allocator import keep_freed_memory
 from mte.workflows.backbone import BackboneSpec, build_backbone
 
 LEARNED = ("learned", {})
@@ -87,10 +87,10 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def repeat(case: tuple[str, dict], arguments: argparse.Namespace, clock: Clock) -> None:
+    keep_freed_memory()  # as the training loop does
     step = Step(*case, arguments)
-    with freed_memory_kept():  # as the training loop does
-        for _ in clock.steps():
-            step()
+    for _ in clock.steps():
+        step()
 
 
 def peak_bytes(case: tuple[str, dict], arguments: argparse.Namespace) -> int:

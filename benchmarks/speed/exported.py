@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import mte
-from mte.engine.allocator import freed_memory_kept
+from mte.engine.allocator import keep_freed_memory
 from mte.engine.launch import start_processes
 from mte.workflows.assembly import assemble
 from mte.workflows.encoder import Encoder
@@ -40,10 +40,9 @@ def models(folder: Path) -> dict[str, Build]:
 
 def infer(build: Build, batch: int, device: torch.device, threads: int, clock: Clock) -> None:
     torch.set_num_threads(threads)
+    keep_freed_memory()  # or page faults would depend on how each process built its model
     model, images = build().eval().to(device), torch.randn(batch, 3, 224, 224, device=device)
-    autocast = torch.autocast(device.type, torch.bfloat16, device.type == "cuda")
-    # Page faults would otherwise depend on what each process allocated while it built its model.
-    with torch.no_grad(), autocast, freed_memory_kept():
+    with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, device.type == "cuda"):
         for _ in clock.steps():
             model(images)
 

@@ -2,26 +2,16 @@
 
 import ctypes
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # glibc's numbers for its settings
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's numbers for them
 
 
-@contextmanager
-def freed_memory_kept() -> Iterator[None]:
-    """glibc otherwise returns activations and gradients, and each step faults them in again."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_TRIM_THRESHOLD, -1)
-    libc.mallopt(_MMAP_MAX, 0)
-    try:
-        yield
-    finally:
-        # The thresholds no longer rise by themselves, so they get the values that they rise to.
-        libc.mallopt(_TRIM_THRESHOLD, 2**26)
-        libc.mallopt(_MMAP_THRESHOLD, 2**25)
-        libc.mallopt(_MMAP_MAX, 2**16)
-        libc.malloc_trim(0)
+def keep_freed_memory() -> None:
+    """For the rest of the process, glibc holds up to 1 GB that it would return to the system.
+
+    It otherwise returns a step's activations, and the next step faults each page in again.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_TRIM_THRESHOLD, 2**30)
+        mallopt(_MMAP_THRESHOLD, 2**25)  # the most that it takes; it now stops rising by itself

@@ -8,7 +8,7 @@ from torch import nn
 
 from mte.core.batch import BatchSplit
 from mte.core.learner import Learner
-from mte.engine.allocator import freed_memory_kept
+from mte.engine.allocator import keep_freed_memory
 from mte.engine.config import OptimizerConfig, Precision
 from mte.engine.groups import trained_parameters
 from mte.engine.launch import Processes
@@ -45,12 +45,12 @@ def strategy_for(
     precision: Precision,
     total_steps: int,
 ) -> Iterator[Strategy]:
+    if processes.device.type == "cpu":
+        keep_freed_memory()
     trained = trained_parameters(learner, config, total_steps)
     optimizer = build_optimizer(trained, config)
     model = Autocast(learner.student.train(), precision, processes.device)
     with ExitStack() as undo:
-        if processes.device.type == "cpu":
-            undo.enter_context(freed_memory_kept())
         for parameter in set(model.parameters()) - {entry.parameter for entry in trained}:
             undo.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_(False)
