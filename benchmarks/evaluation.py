@@ -15,7 +15,7 @@ from itertools import product
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or asking for a GPU spoils CUDA for forks
 
 import torch
-from speed.contest import Clock, Order, alternate, in_child, interleave, started
+from speed.contest import Clock, Order, in_child, race, started
 
 from mte.backbones.config import BackboneConfig
 from mte.core.preprocessing import Preprocessing
@@ -60,7 +60,7 @@ def knn(options: argparse.Namespace) -> dict[str, float]:
 
     on_gpu = in_child(lambda: start_processes(options.device).device.type == "cuda")
     with started({"knn": partial(side, True), "products": partial(side, False)}, False) as sides:
-        rounds = (alternate if on_gpu else interleave)(sides, Order(), 2)
+        rounds = race(sides, Order(), 2, on_gpu)
     (idle, search), (_, products) = rounds["knn"], rounds["products"]
     return {
         "extra_gb": search.peak_gb - idle.peak_gb,

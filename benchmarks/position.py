@@ -15,7 +15,7 @@ from pathlib import Path
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or asking for a GPU spoils CUDA for forks
 
 import torch
-from speed.contest import Clock, Order, alternate, in_child, interleave, ratio, started
+from speed.contest import Clock, Order, in_child, race, ratio, started
 from torch.profiler import ProfilerActivity, profile
 
 from mte.backbones.config import BackboneConfig
@@ -100,13 +100,13 @@ def peak_bytes(case: tuple[str, dict], arguments: argparse.Namespace) -> int:
 def main() -> None:
     arguments = parse_arguments()
     torch._dynamo.config.recompile_limit = 64
-    race = interleave if arguments.device == "cpu" else alternate
+    on_gpu = arguments.device != "cpu"
     memory, results = peak_bytes(LEARNED, arguments), {}
     print(f"learned: {memory / 2**20:.0f} MiB, batch {arguments.batch}")
     with started({"learned": partial(repeat, LEARNED, arguments)}, together=False) as baseline:
         for label in arguments.cases:
             with started({label: partial(repeat, CASES[label], arguments)}, together=False) as side:
-                rounds = race(baseline | side, Order(seconds=0.5), arguments.rounds)
+                rounds = race(baseline | side, Order(seconds=0.5), arguments.rounds, on_gpu)
             time = ratio(rounds[label], rounds["learned"])
             peak, (low, high) = peak_bytes(CASES[label], arguments) / memory, time["spread"]
             results[label] = {"time": time["figure"], "range": [low, high], "memory": peak}

@@ -17,7 +17,7 @@ from mte.engine.launch import start_processes
 from mte.workflows.recipe import Recipe, load_recipe
 
 from . import ours
-from .contest import Loop, Order, Round, Side, alternate, interleave, started
+from .contest import Loop, Order, Round, Side, alternate, race, started
 
 EPOCH = 50_000  # images; fewer photographs are repeated up to this
 
@@ -86,10 +86,7 @@ class Bench:
     def rounds(self, sides: Mapping[str, Side], heavy: bool = False) -> dict[str, list[Round]]:
         """`heavy`: a step takes seconds on a CPU."""
         repeats = self.repeats or (3 if heavy and not self.on_gpu else 5)
-        return self.race(sides, self.order, repeats)
-
-    def race(self, sides: Mapping[str, Side], order: Order, repeats: int) -> dict[str, list[Round]]:
-        return (alternate if self.on_gpu else interleave)(sides, order, repeats)
+        return race(sides, self.order, repeats, self.on_gpu)
 
     def compare(self, loops: Mapping[str, Loop], heavy: bool = False) -> dict[str, list[Round]]:
         with started(loops, together=self.on_gpu) as sides:

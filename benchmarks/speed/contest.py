@@ -165,7 +165,6 @@ def interleave(sides: Mapping[str, Side], order: Order, repeats: int) -> dict[st
     """As `alternate`, but the sides swap within a round, every `SLICE` seconds.
 
     A shared machine's speed can halve from one second to the next, and so slows all sides alike.
-    Not for a GPU, which would work on while its process is suspended.
     """
     rounds: dict[str, list[Round]] = {name: [] for name in sides}
     for repeat in range(repeats):
@@ -176,6 +175,13 @@ def interleave(sides: Mapping[str, Side], order: Order, repeats: int) -> dict[st
                 if (done := sides[name].advance(SLICE)) is not None:
                     rounds[name].append(done)
     return rounds
+
+
+def race(
+    sides: Mapping[str, Side], order: Order, repeats: int, on_gpu: bool
+) -> dict[str, list[Round]]:
+    """A GPU would work on while its process is suspended, so there sides swap only after rounds."""
+    return (alternate if on_gpu else interleave)(sides, order, repeats)
 
 
 def ratio(over: Sequence[Round], under: Sequence[Round], clock: str = "seconds") -> dict[str, Any]:

@@ -12,7 +12,18 @@ from mte.workflows.recipe import Recipe
 
 from . import exported, ours, peer, views
 from .bench import EPOCH, Bench
-from .contest import Clock, Order, Round, alternate, in_child, interleave, ratio, started, summary
+from .contest import (
+    Clock,
+    Order,
+    Round,
+    alternate,
+    in_child,
+    interleave,
+    race,
+    ratio,
+    started,
+    summary,
+)
 
 Details = dict[str, Any]
 
@@ -117,7 +128,7 @@ def scaling(bench: Bench) -> Details:
     with started(loops, together=bench.on_gpu) as sides:
         sides["long"].run(Order(turns=19 * short_steps))
         alternate(sides, order, 1)
-        rounds = bench.race(sides, order, repeats)
+        rounds = race(sides, order, repeats, bench.on_gpu)
     sizes = {"steps": [short_steps, 20 * short_steps], "images": [EPOCH // 10, EPOCH]}
     return ratio(rounds["long"], rounds["short"]) | sizes | _summaries(rounds, recipe)
 
@@ -133,7 +144,7 @@ def _against_peer(bench: Bench, recipe: Recipe, heavy: bool) -> Details:
     with started({"ours": bench.ours(recipe), **peers}, together=bench.on_gpu) as sides:
         bench.settle(sides, heavy)
         trial = Order(seconds=2 * bench.order.seconds)
-        trials = bench.race({name: sides[name] for name in peers}, trial, 1)
+        trials = race({name: sides[name] for name in peers}, trial, 1, bench.on_gpu)
         tried = {name: recipe.train.batch_size / done.seconds for name, (done,) in trials.items()}
         best = max(tried, key=tried.__getitem__)
         for name in peers.keys() - {best}:
