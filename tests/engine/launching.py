@@ -68,10 +68,24 @@ def started(command, log, threads=1, **environment):
 
 
 def kill_with_children(process):
-    for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+    """Returns once all are dead: a child that is still dying holds its files, and their locks."""
+    children = psutil.Process(process.pid).children(recursive=True)
+    for member in [*children, process]:
         with suppress(psutil.NoSuchProcess):
             member.send_signal(signal.SIGKILL)
     process.wait()
+    deadline = time.monotonic() + PATIENCE
+    while not all(map(is_dead, children)):
+        assert time.monotonic() < deadline, children
+        time.sleep(0.005)
+
+
+def is_dead(process):
+    """An orphan may never be reaped, and is called a zombie before its last thread has ended."""
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+    except psutil.NoSuchProcess:
+        return True
 
 
 def wait_for_step(run, step, process, log):
