@@ -155,4 +155,7 @@ class StudyRuns:
 def _hardware(processes: Processes) -> str:
     if processes.device.type == "cuda":
         return f"{processes.count} × {torch.cuda.get_device_name(processes.device)}"
-    return f"{processes.count} × {platform.machine()} CPU, threads: {torch.get_num_threads()}"
+    # The model matters: a study may move between machines, and paces differ twofold.
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    model = capabilities.get("cpu_name") or platform.processor() or platform.machine()
+    return f"{processes.count} × {model}, threads: {torch.get_num_threads()}"

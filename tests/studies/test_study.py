@@ -133,6 +133,17 @@ def test_an_arm_gets_the_steps_that_fill_anothers_time(study, tmp_path):
 
 
 @pytest.mark.slow
+def test_paces_from_two_models_of_processor_are_not_compared(study, monkeypatch):
+    keys = {"study.seeds": [0], "train.device": "cpu"}
+    for arm, model in (("plain", "Slow"), ("mte", "Quick")):
+        monkeypatch.setattr("torch.cpu.get_capabilities", {"cpu_name": model}.copy, raising=False)
+        summary = study(TWO_ARMS, keys | {"study.only": arm})
+        assert model in summary["hardware"][0]
+    with pytest.raises(mte.UserError, match="from different hardware"):
+        study(TWO_ARMS + "  long: {mte.enabled: false, time_of: mte}", keys)
+
+
+@pytest.mark.slow
 def test_a_run_that_diverges_does_not_hold_up_the_rest(study, tmp_path):
     text = "recipe: tiny/byol\nseeds: [0]\narms: {wild: {optimizer.lr: 1e30}, tame: {}}"
     with pytest.raises(mte.UserError, match=r"1 of 2 runs failed.*wild\.seed0"):
