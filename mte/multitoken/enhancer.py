@@ -19,9 +19,11 @@ class TokenEnhancer(nn.Module):
         self.proj = nn.Linear(dim, dim)
         self.mlp_norm = nn.LayerNorm(dim, eps=1e-6)
         self.mlp = Mlp(dim, max(1, round(dim * mlp_ratio)))
+        # Each layer keeps its input's scale. The tokens arrive normalised, so after a block's usual
+        # start of 0.02 they would hardly notice what is read from the patches.
         for module in self.modules():
             if isinstance(module, nn.Linear):
-                nn.init.trunc_normal_(module.weight, std=0.02)
+                nn.init.normal_(module.weight, std=module.in_features**-0.5)
                 if module.bias is not None:
                     nn.init.zeros_(module.bias)
 

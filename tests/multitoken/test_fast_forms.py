@@ -77,6 +77,15 @@ def test_enhancer(dim):
     assert_same_function(ten(tokens, patches), literal, [tokens, patches, *ten.parameters()])
 
 
+@pytest.mark.parametrize("dim", [32, 64, 384])
+def test_a_new_enhancer_passes_on_the_patches_at_any_width(dim):
+    torch.manual_seed(0)
+    ten, tokens = TokenEnhancer(dim, 4.0), torch.randn(1, 4, dim).expand(64, -1, -1)
+    plain_images = torch.randn(64, 1, dim).expand(-1, 16, -1)
+    between_images = ten(tokens, plain_images).std(0).mean()
+    assert 0.7 < between_images < 1.5  # about as much as the tokens' own scale of 1
+
+
 def test_shared_head_is_the_mean_of_one_head_on_each_token():
     head, tokens = MlpHead(1, [4, 6, 3]).double(), torch.randn(5, 2, 3, 4).double()
     literal = torch.stack([head(token[None]) for token in tokens]).mean(0)
