@@ -15,3 +15,7 @@ arms:
   shared_heads: {mte.shared_heads: true}
   identical_start: {mte.identical_start: true}
   baseline: {mte.enabled: false}
+  # The recipe's global token is the patch mean, which is the stronger baseline. The paper's is
+  # the class token.
+  class_token_baseline: {mte.enabled: false, backbone.pool: cls, against: [baseline]}
+  class_token_mte: {backbone.pool: cls, against: [class_token_baseline, mte]}
