@@ -156,6 +156,6 @@ def _hardware(processes: Processes) -> str:
     if processes.device.type == "cuda":
         return f"{processes.count} × {torch.cuda.get_device_name(processes.device)}"
     # The model matters: a study may move between machines, and paces differ twofold.
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
     model = capabilities.get("cpu_name") or platform.processor() or platform.machine()
     return f"{processes.count} × {model}, threads: {torch.get_num_threads()}"
