@@ -158,4 +158,6 @@ def _hardware(processes: Processes) -> str:
     # The model matters: a study may move between machines, and paces differ twofold.
     capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
     model = capabilities.get("cpu_name") or platform.processor() or platform.machine()
-    return f"{processes.count} × {model}, threads: {torch.get_num_threads()}"
+    # A virtual machine may give one name to several generations.
+    instructions = torch.backends.cpu.get_cpu_capability()
+    return f"{processes.count} × {model} ({instructions}), threads: {torch.get_num_threads()}"

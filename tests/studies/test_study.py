@@ -133,12 +133,14 @@ def test_an_arm_gets_the_steps_that_fill_anothers_time(study, tmp_path):
 
 
 @pytest.mark.slow
-def test_paces_from_two_models_of_processor_are_not_compared(study, monkeypatch):
+@pytest.mark.parametrize("other", [("Quick", "AVX2"), ("Slow", "AVX512")])
+def test_paces_from_two_models_of_processor_are_not_compared(study, monkeypatch, other):
     keys = {"study.seeds": [0], "train.device": "cpu"}
-    for arm, model in (("plain", "Slow"), ("mte", "Quick")):
+    for arm, (model, instructions) in (("plain", ("Slow", "AVX2")), ("mte", other)):
         monkeypatch.setattr("torch.cpu.get_capabilities", {"cpu_name": model}.copy, raising=False)
+        monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", instructions.__str__)
         summary = study(TWO_ARMS, keys | {"study.only": arm})
-        assert model in summary["hardware"][0]
+        assert f"{model} ({instructions})" in summary["hardware"][0]
     with pytest.raises(mte.UserError, match="from different hardware"):
         study(TWO_ARMS + "  long: {mte.enabled: false, time_of: mte}", keys)
 
