@@ -4,9 +4,11 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
+from mte import __version__
 from mte.cli import (
     analyze,
     embed,
@@ -39,6 +41,21 @@ app.command("export")(export.command)
 app.command("study")(study.command)
 app.command("analyze")(analyze.command)
 app.command("report")(report.command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"mte {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Typer takes the options that precede a command from a callback."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

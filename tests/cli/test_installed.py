@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,10 @@ def run(*command, **options):
 def test_help_does_not_import_torch():
     code = "import sys, mte.cli.main; print({'torch', 'numpy', 'pydantic'} & set(sys.modules))"
     assert run(sys.executable, "-c", code).strip() == "set()"
+
+
+def test_the_version_is_the_installed_one():
+    assert run(sys.executable, "-m", "mte", "--version") == f"mte {version('mte-pretrain')}\n"
 
 
 @pytest.mark.parametrize("name", mte.__all__)
