@@ -45,3 +45,13 @@ def test_an_interrupted_run_ends_as_it_would_have(stored):
 def test_a_classifier_gives_the_same_predictions(stored):
     predictions = mte.predict(stored / "classifier", "builtin:fashion-mnist#test")["prediction"]
     assert list(predictions[:20]) == expected(stored, "predictions")
+
+
+def test_a_study_keeps_its_results(stored):
+    results = {path: path.read_bytes() for path in stored.glob("study/results/*.json")}
+    summary = mte.study(stored / "study.yaml", out=stored / "study")
+    assert summary["finished"]
+    assert not (stored / "study/runs").exists()  # nothing was trained again
+    assert [row["scores"]["knn"]["mean"] for row in summary["rows"]] == [
+        json.loads(results[path])["scores"]["knn"] for path in sorted(results)
+    ]
