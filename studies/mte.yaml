@@ -4,15 +4,13 @@ settings:
   train: {steps: 3000, checkpoint_every: 250}
   monitor: {every: 0, bank: 5000, queries: 1000}
 scores: [knn, linear]
-# Where mte_tuning.yaml prefers another rate than the recipe's, give it by arm:
-#   dino: {recipe: cifar10/dino, arms: {mte: {optimizer.lr: 1e-3}}}
-# `baseline` and `equal_time` must keep the same settings.
+# Each side has its best rate in mte_tuning.yaml. The group's is the baseline's, at either length.
 groups:
-  dino: {recipe: cifar10/dino}
-  ibot: {recipe: cifar10/ibot}
-  mocov3: {recipe: cifar10/mocov3}
-  byol: {recipe: cifar10/byol}
-  moby: {recipe: cifar10/moby}
+  dino: {recipe: cifar10/dino, optimizer.lr: 1e-3, arms: {mte: {optimizer.lr: 3e-3}}}
+  ibot: {recipe: cifar10/ibot, optimizer.lr: 3e-3, arms: {mte: {optimizer.lr: 1e-3}}}
+  mocov3: {recipe: cifar10/mocov3, optimizer.lr: 3e-3, arms: {mte: {optimizer.lr: 9e-3}}}
+  byol: {recipe: cifar10/byol, optimizer.lr: 3e-3, arms: {mte: {optimizer.lr: 3e-3}}}
+  moby: {recipe: cifar10/moby, optimizer.lr: 9e-3, arms: {mte: {optimizer.lr: 9e-3}}}
 arms:
   baseline: {mte.enabled: false}
   mte: {mte.enabled: true, against: [baseline, equal_time]}
