@@ -48,10 +48,9 @@ def test_a_classifier_gives_the_same_predictions(stored):
 
 
 def test_a_study_keeps_its_results(stored):
-    results = {path: path.read_bytes() for path in stored.glob("study/results/*.json")}
+    paths = sorted(stored.glob("study/results/*.json"))
+    scores = [json.loads(path.read_text(encoding="utf-8"))["scores"]["knn"] for path in paths]
     summary = mte.study(stored / "study.yaml", out=stored / "study")
     assert summary["finished"]
     assert not (stored / "study/runs").exists()  # nothing was trained again
-    assert [row["scores"]["knn"]["mean"] for row in summary["rows"]] == [
-        json.loads(results[path])["scores"]["knn"] for path in sorted(results)
-    ]
+    assert [row["scores"]["knn"]["mean"] for row in summary["rows"]] == scores
