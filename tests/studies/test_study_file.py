@@ -81,4 +81,10 @@ def test_a_shipped_study_has_distinct_arms_names_no_data_and_tunes_on_held_out_i
     config, cells = read_study(path, [])
     assert len({(c.recipe.model_dump_json(), c.time_of, c.untrained) for c in cells}) == len(cells)
     assert all(cell.recipe.data.train is None for cell in cells)
-    assert config.held_out if config.grid else len(config.seeds) == 3
+    if path.stem.endswith("_tuning"):
+        final, _ = read_study(path.with_stem(path.stem.removesuffix("_tuning")), [])
+        assert config.held_out
+        assert set(config.seeds).isdisjoint(final.seeds)
+    else:
+        assert not config.grid
+        assert len(config.seeds) == 3
