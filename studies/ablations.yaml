@@ -1,11 +1,15 @@
 # mte study studies/ablations.yaml data.train=CIFAR_TRAIN data.val=CIFAR_TEST --out DIR
-# Give study.recipe=cifar10/OBJECTIVE for the objective that gains most in mte.yaml.
 title: MTE without each of its parts, CIFAR-10
-recipe: cifar10/mocov3
 settings:
   train: {steps: 3000, checkpoint_every: 250}
   monitor: {every: 0, bank: 5000, queries: 1000}
 scores: [knn, linear]
+# DINO gains most in mte.yaml. Arms with MTE take its rate there, and the others the baseline's.
+groups:
+  dino:
+    recipe: cifar10/dino
+    optimizer.lr: 3e-3
+    arms: {baseline: {optimizer.lr: 1e-3}, class_token_baseline: {optimizer.lr: 1e-3}}
 arms:
   mte: {mte.enabled: true}
   no_cls_tokens: {mte.cls_tokens: 0}
