@@ -106,6 +106,9 @@ class StudyRuns:
             return recipe
         # The schedules need the number of steps in advance, so it comes from a measured pace.
         names = [cell.run_name(seed, arm) for arm in (cell.time_of, self._twin(cell).arm)]
+        for other in self.cells:  # another command that shares the folder may have finished them
+            if other.run_name(seed) in names:
+                self.recall(other, seed)
         if missing := [name for name in names if name not in self.results]:
             raise UserError(f"Its length depends on {missing[0]}, which has not finished.")
         rival, twin = (self.results[name] for name in names)

@@ -133,6 +133,24 @@ def test_an_arm_gets_the_steps_that_fill_anothers_time(study, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_time_counts_that_another_command_recorded_meanwhile(study, tmp_path, monkeypatch):
+    study(TWO_ARMS, {"study.seeds": [0]}, out="other")
+    train, theirs = study_runs.train_recipe, results(tmp_path / "other")
+
+    def lose_the_run(recipe, out, **options):
+        if out.name not in theirs:
+            return train(recipe, out, **options)
+        result = theirs[out.name] | {"seconds": 100 if recipe.mte.enabled else 60}
+        study_folder.StudyFolder(tmp_path / "out").write_result(out.name, result)
+        raise mte.UserError("Another run is writing to it.")
+
+    monkeypatch.setattr(study_runs, "train_recipe", lose_the_run)
+    with pytest.raises(mte.UserError, match="2 of 3 runs failed"):
+        study(TWO_ARMS + "  long: {mte.enabled: false, time_of: mte}", {"study.seeds": [0]})
+    assert results(tmp_path / "out")["long.seed0"]["steps"] == 5
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("other", [("Quick", "AVX2"), ("Slow", "AVX512")])
 def test_paces_from_two_models_of_processor_are_not_compared(study, monkeypatch, other):
     keys = {"study.seeds": [0], "train.device": "cpu"}
