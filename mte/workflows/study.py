@@ -59,7 +59,7 @@ def study(
     for number, (cell, seed) in enumerate(order, 1):
         run = cell.run_name(seed)
         # Looked for again, since another command may share the folder.
-        if run in runs.results or runs.recall(cell, seed):
+        if runs.recall(cell, seed):
             continue
         logger.info("Run %d of %d: %s", number, len(order), run)
         try:

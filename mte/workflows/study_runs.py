@@ -37,7 +37,10 @@ class StudyRuns:
 
     def recall(self, cell: Cell, seed: int) -> bool:
         """Take up the run's stored result, if it has one with the scores that are wanted."""
-        folder, name, settings = self.folder, cell.run_name(seed), self._settings(cell, seed)
+        folder, name = self.folder, cell.run_name(seed)
+        if name in self.results:
+            return True
+        settings = self._settings(cell, seed)
         if folder is None or (result := on_main(lambda: folder.result(name, settings))) is None:
             return False
         if result["scoring"] == self._scoring():
