@@ -26,3 +26,29 @@ arms:
     objective: *moco
     views: *mild
     optimizer: {lr: 6e-4, frozen_blocks: 0, layer_decay: 0.85}
+  long_fast:
+    objective: *moco
+    views: *mild
+    optimizer: {lr: 1.8e-3, frozen_blocks: 0, layer_decay: 0.85}
+    train: {steps: 300, precision: bf16}
+  plain_slow:
+    objective: *moco
+    views: *mild
+    mte.enabled: false
+    train.precision: bf16
+    optimizer: {lr: 1e-4, frozen_blocks: 0, layer_decay: 0.85}
+  plain_cold: &plain
+    objective: {name: mocov3, hidden_dim: 1024, output_dim: 128, layers: 2, temperature: 0.07}
+    views: *mild
+    mte.enabled: false
+    train.precision: bf16
+    optimizer.lr: 6e-4
+  plain_moby:
+    <<: *plain
+    objective: {name: moby, hidden_dim: 1024, output_dim: 128, queue_length: 1024, temperature: 0.1}
+  plain_jitter: &jitter
+    <<: *plain
+    objective: *moco
+    views: {global_scale: [0.8, 1.0], flip: 0, jitter: 1, jitter_strength: [0.9, 0.9, 0, 0]}
+  plain_jitter_long: {<<: *jitter, train.steps: 300}
+  jitter_long: {<<: *jitter, train.steps: 300, mte.enabled: true}
