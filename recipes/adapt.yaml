@@ -1,5 +1,5 @@
 # Continue from public weights on your images (downloads DINOv2-S unless backbone.weights is given)
-objective: {name: dino, hidden_dim: 1024, bottleneck_dim: 128, prototypes: 1024}
+objective: {name: mocov3, hidden_dim: 1024, output_dim: 128, layers: 2}
 backbone: {weights: "hf:facebook/dinov2-small"}
 views: {size: 224, global_scale: [0.4, 1.0]}
 optimizer:

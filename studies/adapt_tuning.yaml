@@ -26,11 +26,13 @@ arms:
     objective: *moco
     views: *mild
     optimizer: {lr: 6e-4, frozen_blocks: 0, layer_decay: 0.85}
+  # From here on the precision is bf16, which is quick only on a GPU or a CPU that has it.
   long_fast:
     objective: *moco
     views: *mild
     optimizer: {lr: 1.8e-3, frozen_blocks: 0, layer_decay: 0.85}
     train: {steps: 300, precision: bf16}
+  # The plain arms are without MTE.
   plain_slow:
     objective: *moco
     views: *mild
@@ -51,4 +53,3 @@ arms:
     objective: *moco
     views: {global_scale: [0.8, 1.0], flip: 0, jitter: 1, jitter_strength: [0.9, 0.9, 0, 0]}
   plain_jitter_long: {<<: *jitter, train.steps: 300}
-  jitter_long: {<<: *jitter, train.steps: 300, mte.enabled: true}

@@ -9,7 +9,7 @@ from mte.evaluation.monitor import KnnMonitor
 from mte.workflows.learner import ObjectiveLearner
 from tests.studies.pictures import QUICK
 
-SMALL = {"objective.hidden_dim": 16, "objective.prototypes": 16, "train.batch_size": 4}
+SMALL = {"objective.hidden_dim": 16, "objective.output_dim": 16, "train.batch_size": 4}
 
 
 @pytest.fixture(scope="module")
