@@ -6,6 +6,7 @@ settings:
   # A convolutional stem leaks position, and the layer-wise schemes need several blocks.
   # Each scheme pools as in its paper: by the class token, unless it needs the mean.
   backbone: {stem: linear, patch_size: 4, depth: 3, pool: null}
+  optimizer.lr: 3e-3 # position_tuning.yaml's choice for all but mpvg
   train: {steps: 800, checkpoint_every: 250}
   monitor: {every: 0, bank: 2000, queries: 1000}
 scores: [classifier, knn]
@@ -20,7 +21,7 @@ arms:
   # PVG and MPVG pool by the mean, which may be all of their gain.
   learned_mean: {backbone.position: learned, backbone.pool: mean}
   pvg: {backbone.position: pvg, against: [learned, learned_mean]}
-  mpvg: {backbone.position: mpvg, against: [learned, pvg, mpvg_bias]}
+  mpvg: {backbone.position: mpvg, optimizer.lr: 1e-3, against: [learned, pvg, mpvg_bias]}
   mpvg_bias: {backbone.position: mpvg, position.mpvg.last: bias}
   cope: {backbone.position: cope}
   sape2: {backbone.position: sape2}

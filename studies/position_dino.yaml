@@ -1,8 +1,8 @@
 # mte study studies/position_dino.yaml data.train=CIFAR_TRAIN data.val=CIFAR_TEST --out DIR
-# Give the best three of position_tuning.yaml as study.only=A,B,C.
 base: position.yaml
 title: Position schemes under DINO with MTE, CIFAR-10
 recipe: cifar10/dino
-settings: {mte.enabled: true, train.steps: 500}
+# The rate stays at 3e-3, which is also the one that mte_tuning.yaml gives DINO with MTE.
+settings: {mte.enabled: true, train.steps: 1200}
 scores: [knn, linear]
-only: [learned, mpvg, sape2+learned] # the usual table, and the best of two papers
+only: [learned, lape, rope, sincos] # the usual table, and the best three of position_tuning.yaml
