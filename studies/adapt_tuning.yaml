@@ -12,7 +12,7 @@ settings:
 arms:
   start:
     untrained: true
-    objective: &dino {name: dino, hidden_dim: 1024, bottleneck_dim: 128, prototypes: 1024}
+    objective: &dino {name: dino, hidden_dim: 1024, bottleneck_dim: 128, layers: 3, prototypes: 1024}
   dino:
     objective: *dino
     # The demo's views: the garments are centred and face one way.
