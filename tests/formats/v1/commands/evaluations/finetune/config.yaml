@@ -1,0 +1,140 @@
+seed: 0
+data:
+  train: labelled.csv
+  val:
+  image_column:
+  label_column:
+  channels:
+  scaling: auto
+  low:
+  high:
+  mean:
+  std:
+  nodata:
+  streaming: false
+  length:
+  shuffle_buffer: 1000
+  reduced_decoding: false
+  max_unreadable: 0.1
+  workers:
+  cache_mb: 1024
+views:
+  preset: supervised
+  size:
+  - 16
+  - 16
+  global_count: 1
+  global_scale:
+  - 0.7
+  - 1.0
+  local_size:
+  - 96
+  local_count: 0
+  local_scale:
+  - 0.05
+  - 0.4
+  aspect:
+  - 0.75
+  - 1.3333333333333333
+  interpolation: bicubic
+  flip: 0.5
+  vertical_flip: 0.0
+  quarter_turn: 0.0
+  jitter: 0.0
+  jitter_strength:
+  - 0.4
+  - 0.4
+  - 0.2
+  - 0.1
+  grey: 0.0
+  blur:
+  - 0.0
+  - 0.0
+  - 0.0
+  blur_sigma:
+  - 0.1
+  - 2.0
+  solarize: 0.0
+  randaugment: 0.0
+  cutmix: 0.0
+  mixup: 0.0
+  erasing: 0.0
+backbone:
+  name: vit
+  weights: ../classifier
+  position:
+  - learned
+  pool: cls
+  drop_path: 0.0
+  args: {}
+  patch_size: 4
+  dim: 8
+  depth: 1
+  heads: 2
+  mlp_ratio: 4.0
+  registers: 0
+  layer_scale:
+  stem: linear
+  norm_eps: 1e-06
+position:
+  learned:
+    antialias: true
+mte:
+  enabled: false
+  cls_tokens: 4
+  mask: true
+  ten: true
+  ten_mlp_ratio: 4.0
+  pooled_tokens: 6
+  pooling: adaptive
+  kernel_size:
+  shared_heads: false
+  distillation: true
+  identical_start: false
+objective:
+  name: supervised
+  label_smoothing: 0.1
+  distillation_weight: 1.0
+optimizer:
+  name: adamw
+  lr: 0.002
+  lr_batch_size: 128
+  final_lr: 1e-06
+  warmup: 0.1
+  weight_decay: 0.05
+  final_weight_decay:
+  no_decay:
+  - vector
+  - embedding
+  betas:
+  - 0.9
+  - 0.999
+  eps: 0.001
+  lars_momentum: 0.9
+  lars_trust: 0.001
+  clip:
+  clip_per: model
+  layer_decay: 0.75
+  freeze: {}
+  frozen_blocks: 0
+teacher:
+  momentum: 0.996
+  final_momentum: 1.0
+train:
+  steps: 4
+  epochs:
+  batch_size: 8
+  device_batch_size: 12544
+  precision: auto
+  device: cpu
+  checkpoint_every: 2
+  keep_checkpoints: 2
+  log_every: 1
+  max_skipped_steps: 10
+  compile: false
+  activation_checkpointing: false
+monitor:
+  every:
+  bank: 50000
+  queries: 10000
+report: false
