@@ -19,13 +19,13 @@ from speed.contest import Clock, Order, in_child, race, started
 
 from mte.backbones.config import BackboneConfig
 from mte.core.preprocessing import Preprocessing
-from mte.engine.launch import start_processes
+from mte.engine.parallel.launch import start_processes
 from mte.evaluation.features import default_batch_size, frozen
 from mte.evaluation.heads import ProbeFeatures
 from mte.evaluation.knn import BANK_BLOCK, QUERY_BLOCK, knn_rankings
 from mte.evaluation.linear import accuracy
 from mte.evaluation.probe import ProbeConfig, fit_cached, split_training
-from mte.workflows.backbone import BackboneSpec, build_backbone
+from mte.models.building import BackboneSpec, build_backbone
 
 
 def seconds(work: Callable[[], object], device: torch.device) -> float:

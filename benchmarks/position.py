@@ -20,7 +20,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from mte.backbones.config import BackboneConfig
 from mte.engine.allocator import keep_freed_memory
-from mte.workflows.backbone import BackboneSpec, build_backbone
+from mte.models.building import BackboneSpec, build_backbone
 
 LEARNED = ("learned", {})
 # By label: the schemes, and their options.

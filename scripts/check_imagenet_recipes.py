@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import mte
-from mte.workflows.catalogue import shipped_recipes
+from mte.recipe.catalogue import shipped_recipes
 
 if __name__ == "__main__":
     settings = {"data.train": sys.argv[1], "data.workers": 0}

@@ -17,9 +17,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from mte.engine.checkpoints import list_checkpoints
-from mte.engine.metrics import read_records
-from mte.workflows.pretrain import pretrain
+from mte.engine.run.checkpoints import list_checkpoints
+from mte.engine.run.metrics import read_records
+from mte.workflows.pretrain.pretrain import pretrain
 
 STEPS_PER_KILL = 8
 

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 import mte
-from mte.engine.launch import start_processes
-from mte.workflows.recipe import Recipe, load_recipe
+from mte.engine.parallel.launch import start_processes
+from mte.recipe.loading import Recipe, load_recipe
 
 from . import ours
 from .contest import Loop, Order, Round, Side, alternate, race, started

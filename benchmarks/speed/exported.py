@@ -11,10 +11,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import mte
 from mte.engine.allocator import keep_freed_memory
-from mte.engine.launch import start_processes
-from mte.workflows.assembly import assemble
-from mte.workflows.encoder import Encoder
-from mte.workflows.recipe import Recipe
+from mte.engine.parallel.launch import start_processes
+from mte.models.encoder import Encoder
+from mte.recipe.loading import Recipe
+from mte.workflows.pretrain.assembly import assemble
 
 from .contest import Clock
 

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -11,10 +12,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from mte.core.batch import Batch
 from mte.data.sources import open_source
 from mte.engine import loop
-from mte.engine.launch import start_processes
-from mte.workflows.assembly import assemble, learner_without_data
-from mte.workflows.recipe import Recipe
-from mte.workflows.training import run_folder
+from mte.engine.parallel.launch import start_processes
+from mte.recipe.loading import Recipe
+from mte.workflows.pretrain.assembly import assemble, learner_without_data
+from mte.workflows.pretrain.training import run_folder
 
 from .contest import Clock
 
@@ -59,12 +60,17 @@ def gigaflops(recipe: Recipe) -> dict[str, float]:
 
     local = blank(views.local_count, views.local_image_size) if views.local_count else None
     batch = Batch(blank(views.global_count, views.image_size), local, None, 0, range(images))
-    # The meta device has no autocast to switch off.
-    with FlopCounterMode(display=False) as counter, patch("torch.autocast"):
-        targets = learner.targets(batch, 0.0)
-        teacher = counter.get_total_flops()
-        loss = learner.student(batch, targets)
-        forward = counter.get_total_flops() - teacher
+    student, before_student = learner.student, list[int]()
+    with FlopCounterMode(display=False) as counter:
+        encode = student.encode
+
+        def encode_after_teacher(*arguments: Any, **options: Any) -> Any:
+            before_student.append(counter.get_total_flops())
+            return encode(*arguments, **options)
+
+        with patch.object(student, "encode", encode_after_teacher):
+            loss = student(batch, 0.0)
+        forward = counter.get_total_flops() - before_student[0]
         loss.backward()
     counts = {"step": counter.get_total_flops(), "student_forward": forward}
     return {name: count / images / 1e9 for name, count in counts.items()}

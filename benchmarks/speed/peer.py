@@ -23,8 +23,8 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 
-from mte.data.views import ViewsConfig
-from mte.workflows.recipe import Recipe
+from mte.data.views.config import ViewsConfig
+from mte.recipe.loading import Recipe
 
 from .contest import Clock
 

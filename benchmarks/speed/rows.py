@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from mte.objectives import OBJECTIVES
-from mte.workflows.recipe import Recipe
+from mte.recipe.loading import Recipe
 
 from . import exported, ours, peer, views
 from .bench import EPOCH, Bench

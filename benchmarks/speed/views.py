@@ -5,11 +5,11 @@ from pathlib import Path
 import torch
 from torchvision.transforms import Compose
 
-from mte.data.augment import Augmenter
-from mte.data.cropper import Cropper, Job
 from mte.data.scaling import fit_preprocessing
 from mte.data.sources import open_source
-from mte.workflows.recipe import Recipe
+from mte.data.views.augment import Augmenter
+from mte.data.views.cropper import Cropper, Job
+from mte.recipe.loading import Recipe
 
 from . import peer
 from .contest import Clock

@@ -1,1 +1,1 @@
-"""The ViT, the adapters for timm's other models, and reading weights."""
+"""The ViT, and the adapters for timm's other models."""

@@ -34,3 +34,8 @@ def size_error(image_size: Size, reason: str, working: list[Size]) -> UserError:
 def show_size(size: Size) -> str:
     """As it is typed in a recipe."""
     return str(size[0]) if size[0] == size[1] else f"{size[0]},{size[1]}"
+
+
+def as_size(size: int | tuple[int, ...] | list[int]) -> Size:
+    """(height, width) from one side or from both."""
+    return (size, size) if isinstance(size, int) else (size[0], size[-1])

@@ -27,7 +27,7 @@ def command(
     from mte.core.collectives import process_index
     from mte.report.analysis_tables import analysis_tables
     from mte.report.tables import as_markdown
-    from mte.workflows.analyze import analyze
+    from mte.workflows.analysis.analyze import analyze
 
     result = analyze(run, settings or (), train=train, test=test)
     if process_index() > 0:

@@ -15,6 +15,6 @@ def command(
     image_size: ImageSize = None,
 ) -> None:
     """Write each image's features to a file."""
-    from mte.workflows.embed import embed
+    from mte.workflows.evaluate.embed import embed
 
     embed(model, source, settings or (), out=out, image_size=image_size)

@@ -20,7 +20,9 @@ Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 Images = Annotated[str, typer.Argument(metavar="SOURCE", help=SOURCE_HELP)]
 Settings = Annotated[
     list[str] | None,
-    typer.Argument(metavar="key=value", help="The keys are listed in docs/evaluation.md."),
+    typer.Argument(
+        metavar="key=value", help="The keys are listed in docs/reference/evaluation.md."
+    ),
 ]
 ImageSize = Annotated[
     int | None, typer.Option(metavar="N", min=1, help="In pixels; by default the model's own.")
@@ -48,8 +50,8 @@ def command(
     """Score a backbone by k-NN, a linear probe, fine-tuning or a segmentation probe."""
     with redirect_stdout(sys.stderr):  # libraries print too, and standard output is the result's
         from mte.core.collectives import process_index
-        from mte.workflows.evaluate import evaluate
-        from mte.workflows.finetune import Stopped
+        from mte.workflows.evaluate.evaluate import evaluate
+        from mte.workflows.evaluate.finetune import Stopped
 
         try:
             result = evaluate(

@@ -19,6 +19,6 @@ def command(
     settings: Settings = None,
 ) -> None:
     """Classify images with a saved probe or fine-tuned model."""
-    from mte.workflows.predict import predict
+    from mte.workflows.evaluate.predict import predict
 
     predict(classifier, source, settings or (), out=out)

@@ -26,13 +26,13 @@ def command(
     ] = False,
 ) -> None:
     """Pretrain a backbone on images."""
-    from mte.workflows.catalogue import find_recipe
+    from mte.recipe.catalogue import find_recipe
 
     find_recipe(recipe)  # a mistyped name should not wait for torch
 
     from mte.core.collectives import process_index
     from mte.core.overrides import to_yaml
-    from mte.workflows.pretrain import pretrain
+    from mte.workflows.pretrain.pretrain import pretrain
 
     result = pretrain(recipe, overrides or (), out=out, dry_run=dry_run)
     if process_index() == 0 and dry_run:

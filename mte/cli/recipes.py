@@ -10,7 +10,7 @@ def command(
 ) -> None:
     """List the shipped recipes, or print one in full."""
     if name is None:
-        from mte.workflows.catalogue import describe, shipped_recipes
+        from mte.recipe.catalogue import describe, shipped_recipes
 
         recipes = shipped_recipes()
         for recipe, path in recipes.items():
@@ -18,6 +18,6 @@ def command(
         return
 
     from mte.core.overrides import to_yaml
-    from mte.workflows.recipe import load_recipe, recipe_values
+    from mte.recipe.loading import load_recipe, recipe_values
 
     print(to_yaml(recipe_values(load_recipe(name))), end="")

@@ -21,6 +21,6 @@ def command(
     test: Test = None,
 ) -> None:
     """Write one HTML page with the curves, neighbours, maps and analyses of runs."""
-    from mte.workflows.report import write_report
+    from mte.workflows.analysis.report import write_report
 
     write_report(*runs, out=out, images=images, train=train, test=test)

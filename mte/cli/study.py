@@ -8,7 +8,9 @@ from mte.cli.pretrain import STOPPED
 
 
 def command(
-    file: Annotated[str, typer.Argument(metavar="STUDY.yaml", help="See docs/studies.md.")],
+    file: Annotated[
+        str, typer.Argument(metavar="STUDY.yaml", help="See docs/reference/studies.md.")
+    ],
     overrides: Annotated[
         list[str] | None,
         typer.Argument(
@@ -28,7 +30,7 @@ def command(
     from mte.core.collectives import process_index
     from mte.report.study_tables import plan_table, study_tables
     from mte.report.tables import as_markdown
-    from mte.workflows.study import study
+    from mte.workflows.study.study import study
 
     result = study(file, overrides or (), out=out, dry_run=dry_run)
     if process_index() == 0:

@@ -54,6 +54,23 @@ def gather(value: Tensor, dim: int = 0) -> Tensor:
     return torch.cat(parts, dim)
 
 
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, dim: int) -> Tensor:
+        ctx.dim = dim
+        return gather(value, dim)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        # Every process's loss has a gradient for this process's part.
+        return sum_over_processes(gradient).chunk(process_count(), ctx.dim)[process_index()], None
+
+
+def gather_with_gradient(value: Tensor, dim: int = 0) -> Tensor:
+    """As `gather`, and each part's gradient returns to the process that it came from."""
+    return _Gather.apply(value, dim) if process_count() > 1 else value
+
+
 def gather_objects(value: T) -> list[T]:
     """Every process's small Python object, in order."""
     if process_count() == 1:

@@ -2,13 +2,11 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from torch import Tensor, nn
 
-from mte.core.batch import Batch
-
-Part = Literal["patch_embedding", "backbone", "auxiliary", "heads", "prototypes"]
+Part = Literal["patch_embedding", "backbone", "auxiliary", "heads", "prototypes", "objective"]
 Kind = Literal["weight", "vector", "embedding"]
 
 
@@ -25,14 +23,16 @@ class Role:
 class Learner(ABC):
     """A student, its teacher if it has one, and the objective's running state.
 
-    A step is, for each accumulation pass, `loss = student(batch, targets(batch, progress))` and
-    its backward pass; then the optimiser, the teacher's average and one `commit`. The caller
-    chooses the autocast context and the device; losses are computed in float32 regardless.
+    A step is, for each accumulation pass, `loss = student(batch, progress)` and
+    its backward pass; then the optimiser, the teacher's average and one `commit`. `progress` is
+    step / total steps. The caller chooses the autocast context and the device.
     """
 
     student: nn.Module
     teacher: nn.Module | None  # its parameters are a subset of the student's, by name
-    state: nn.Module  # buffers only (centres, queues), the same on every process
+    # Centres and queues, the same on every process. Any parameter in it is the student's too.
+    state: nn.Module
+    frozen: nn.Module | None = None  # never changes, so it goes to the device and is not saved
 
     @abstractmethod
     def roles(self) -> dict[str, Role]:
@@ -46,13 +46,9 @@ class Learner(ABC):
         """
 
     @abstractmethod
-    def targets(self, batch: Batch, progress: float) -> Any:
-        """Run the teacher, without gradient. `progress` is step / total steps."""
-
-    @abstractmethod
     def commit(self, keep: Tensor) -> None:
         """End a step on all processes. `state` moves only if the boolean scalar `keep` is true."""
 
     @abstractmethod
-    def health(self, progress: float) -> dict[str, float]:
+    def health(self, step: int, progress: float) -> dict[str, float]:
         """Figures of the latest step, for the log. All processes call it; it may synchronise."""

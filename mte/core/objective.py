@@ -1,16 +1,19 @@
-"""The objective seam: heads, targets, losses, and state that moves once per step."""
+"""The objective seam: what a pass computes, and state that moves once per step."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from mte.core.backbone import Size
 from mte.core.batch import Batch
 from mte.core.config import Config
+from mte.core.errors import UserError
+from mte.core.network import Network
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,7 @@ class Setting:
     dim: int  # of the backbone's tokens
     classes: int | None
     seed: int
+    teacher_dim: int | None = None  # of a frozen teacher's tokens
 
 
 @dataclass(frozen=True)
@@ -30,30 +34,108 @@ class MaskedPatches:
     index: Tensor  # (masked,) into `where.flatten()`
     weight: Tensor  # (masked,) 1 / (its image's masked patches * global views * batch)
 
+    @classmethod
+    def of(cls, mask: NDArray[np.bool_], device: torch.device) -> Self:
+        """From (global views, batch, patches) on the host."""
+        where = np.ascontiguousarray(mask.reshape(-1, mask.shape[-1]))
+        index = np.flatnonzero(where)
+        weight = 1 / (where.sum(1)[index // where.shape[1]] * len(where))
+        tensors = [torch.from_numpy(array) for array in (where, index, weight.astype(np.float32))]
+        if device.type == "cuda":
+            tensors = [tensor.pin_memory() for tensor in tensors]
+        return cls(*(tensor.to(device, non_blocking=True) for tensor in tensors))
+
     def select(self, patches: Tensor) -> Tensor:
-        """(global views * batch, patches, dim) → (masked, dim)."""
-        return patches.flatten(0, 1).index_select(0, self.index)
+        """(global views, batch, patches, dim), or the same with one axis less → (masked, dim)."""
+        return patches.flatten(0, -2).index_select(0, self.index)
 
 
-class Objective(nn.Module, ABC):
-    """A training signal. It holds no parameters; its buffers are saved with the run.
+@dataclass(frozen=True)
+class Pass:
+    """One process's images of one forward pass, and the networks that they go through."""
 
-    Views are ordered with the global ones first. Targets come from the teacher's global views
-    or, without a teacher, from the student's own detached output.
+    batch: Batch
+    progress: float  # step / total steps
+    student: Network
+    teacher: Network | None
+    # For each output that gives a target, an instance of the objective with a state of its own.
+    _objectives: Mapping[str, Any]
+
+    @torch.no_grad()
+    def targets(self, outputs: Mapping[str, Tensor]) -> dict[str, Any]:
+        """`Objective.target` of those of a network's `project`ed outputs that give a target."""
+        return {
+            name: objective.target(outputs[name].detach(), self.batch, self.progress)
+            for name, objective in self._objectives.items()
+        }
+
+    def image_losses(
+        self, outputs: Mapping[str, Tensor], targets: Mapping[str, Any]
+    ) -> dict[str, Tensor]:
+        """`Objective.image_loss` of each of the student's outputs, against its own target."""
+        return {
+            name: self._objectives[source].image_loss(outputs[name], targets[source])
+            for name, source in self.student.readout.target_of.items()
+        }
+
+
+class BaseObjective(nn.Module, ABC):
+    """Any training signal. Its parameters train, and they and its buffers are saved with the run.
+
+    Subclass `Objective` instead wherever there is a loss on whole images, which MTE needs.
     """
 
     config_type: ClassVar[type[Config]] = Config  # its keys are the recipe's `objective.*`
-    has_teacher: ClassVar[bool] = True
+    has_teacher: ClassVar[bool] = True  # the student's moving average, unless it is frozen
+    teacher_is_frozen: ClassVar[bool] = False  # it is the MODEL that `teacher.weights` names
     evaluates: ClassVar[Literal["student", "teacher"]] = "student"
     needs_labels: ClassVar[bool] = False
-    masks_patches: ClassVar[bool] = False
-    # In-batch negatives or statistics, with which accumulation changes the result.
-    couples_images: ClassVar[bool] = False
+    # These two may also be set in `__init__`, from the options.
+    masks_patches: bool = False  # the student gets a mask token
+    couples_images: bool = False  # by negatives or statistics, which accumulation would change
 
     def __init__(self, config: Any, setting: Setting) -> None:
         super().__init__()
         self.config = config
         self.setting = setting
+
+    @abstractmethod
+    def pass_losses(self, this: Pass) -> dict[str, Tensor]:
+        """Named scalars, each a mean over this pass's images. Their sum is minimised.
+
+        Only the networks compute in mixed precision; all else here is float32.
+        """
+
+    def extra_heads(self) -> dict[str, nn.Module]:
+        """New heads for the student, by name, to be run with `apply_head`."""
+        return {}
+
+    def teacher_heads(self) -> Iterable[str]:
+        """The heads that the moving average holds, besides those that give an image's target."""
+        return ()
+
+    @classmethod
+    def check_views(cls, global_count: int, local_count: int) -> None:
+        """Raise `UserError` for numbers of views that this objective cannot use."""
+
+    def commit(self, keep: Tensor) -> None:
+        """End an optimiser step. Move buffers only where the boolean scalar `keep` is true."""
+
+    def health(self) -> dict[str, float]:
+        """Figures of the latest step, for the log. All processes call it."""
+        return {}
+
+    def symptoms(self, health: dict[str, float]) -> dict[str, str]:
+        """Each kind of collapse that `health` shows, with the settings that would mend it."""
+        return {}
+
+
+class Objective(BaseObjective):
+    """The common case: a head's output for each view is compared with a target.
+
+    Views are ordered with the global ones first. Targets come from the teacher's global views
+    or, without a teacher, from the student's own detached output.
+    """
 
     @abstractmethod
     def head(self, copies: int) -> nn.Module:
@@ -71,27 +153,18 @@ class Objective(nn.Module, ABC):
     def image_loss(self, output: Tensor, target: Any) -> Tensor:
         """The mean over this pass's images. Called once per student output, in float32."""
 
-    def choose_mask(self, batch: Batch, grid: Size) -> NDArray[np.bool_]:
-        """With `masks_patches`: (global views, batch, patches), true where hidden."""
-        raise NotImplementedError
+    def pass_losses(self, this: Pass) -> dict[str, Tensor]:
+        batch, student, teacher = this.batch, this.student, this.teacher
+        targets = None
+        if teacher is not None:
+            targets = this.targets(teacher.project(teacher.encode(batch.global_views)))
+        outputs = student.project(student.encode(batch.global_views, batch.local_views))
+        return this.image_losses(outputs, targets or this.targets(outputs))
 
-    def patch_target(
-        self, head: Any, patches: Tensor, masked: MaskedPatches, progress: float
-    ) -> Any:
-        """With `masks_patches`: from the teacher's (global views * batch, patches, dim)."""
-        raise NotImplementedError
-
-    def patch_loss(self, output: Tensor, masked: MaskedPatches, target: Any) -> Tensor:
-        """With `masks_patches`: from the student's head on the masked patches, (masked, out)."""
-        raise NotImplementedError
-
-    def commit(self, keep: Tensor) -> None:
-        """End an optimiser step. Move buffers only where the boolean scalar `keep` is true."""
-
-    def health(self) -> dict[str, float]:
-        """Figures of the latest step, for the log. All processes call it."""
-        return {}
-
-    def symptoms(self, health: dict[str, float]) -> dict[str, str]:
-        """Each kind of collapse that `health` shows, with the settings that would mend it."""
-        return {}
+    @classmethod
+    def check_views(cls, global_count: int, local_count: int) -> None:
+        if cls.has_teacher and not cls.teacher_is_frozen and global_count != 2:
+            raise UserError(
+                f"The objective compares two global views, and views.global_count is "
+                f"{global_count}. Set it to 2."
+            )

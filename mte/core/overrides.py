@@ -33,7 +33,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def to_yaml(values: Mapping[str, Any]) -> str:
     """Text that `read_yaml` reads back, with keys in their given order."""
     yaml, text = YAML(typ="safe", pure=True), StringIO()
-    yaml.default_flow_style = False
+    yaml.default_flow_style, yaml.width = False, 4096  # a path stays on one line
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.dump(dict(values), text)
     return text.getvalue()

@@ -34,7 +34,7 @@ def find_component(name: str, built_in: Mapping[str, type], base: type, key: str
     if not (isinstance(component, type) and issubclass(component, base)):
         raise UserError(
             f"{key}: '{module_name}' has no class '{class_name}' that subclasses "
-            f"mte.{base.__name__}. Check the name and the base class."
+            f"mte.{base.__name__.removeprefix('Base')}. Check the name and the base class."
         )
     if inspect.isabstract(component):
         missing = " and ".join(sorted(getattr(component, "__abstractmethods__", ())))

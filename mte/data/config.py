@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
+    Field,
     NonNegativeInt,
     PlainSerializer,
     PositiveFloat,
@@ -60,6 +61,8 @@ class DataConfig(Config):
     length: PositiveInt | None = None  # images in a stream that does not state its own length
     shuffle_buffer: PositiveInt = 1000
     reduced_decoding: bool = False
+
+    edition: Annotated[int, Field(ge=1, le=2)] = 2  # of the rules for reading sources
 
     max_unreadable: Annotated[Share, Operational] = 0.1
     workers: Annotated[NonNegativeInt | None, Operational] = None

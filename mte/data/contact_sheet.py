@@ -9,7 +9,7 @@ from mte.core.preprocessing import Preprocessing
 from mte.data.config import DataConfig
 from mte.data.loader import TrainLoader
 from mte.data.sources import Source
-from mte.data.views import ViewsConfig
+from mte.data.views.config import ViewsConfig
 
 _IMAGES = 12
 _GAP = 4

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from mte.core.errors import UserError
 from mte.core.preprocessing import Preprocessing
-from mte.data.crops import as_tensor, resize
 from mte.data.decoding import decode
 from mte.data.pixels import (
     Pixels,
@@ -27,6 +26,7 @@ from mte.data.pixels import (
     unit_floats,
 )
 from mte.data.sources.base import Indices, Source
+from mte.data.views.crops import as_tensor, resize
 from mte.data.workers import automatic_workers, run_jobs
 
 log = logging.getLogger(__name__)

@@ -10,15 +10,15 @@ from mte.core.batch import Batch, BatchSplit
 from mte.core.errors import UserError
 from mte.core.preprocessing import Preprocessing
 from mte.core.randomness import derive_seed
-from mte.data import mixing
-from mte.data.augment import Augmenter
 from mte.data.config import DataConfig
-from mte.data.cropper import Cropped, Cropper, Job
 from mte.data.labels import require_labels
 from mte.data.pixels import upload
 from mte.data.sources.base import Source, Stream
 from mte.data.unreadable import UnreadableImages
-from mte.data.views import ViewsConfig
+from mte.data.views import mixing
+from mte.data.views.augment import Augmenter
+from mte.data.views.config import ViewsConfig
+from mte.data.views.cropper import Cropped, Cropper, Job
 from mte.data.workers import automatic_workers, run_jobs
 
 

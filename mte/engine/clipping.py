@@ -8,7 +8,7 @@ from torch.linalg import vector_norm
 
 from mte.core.collectives import sum_over_processes
 from mte.engine.config import OptimizerConfig
-from mte.engine.strategy import Strategy
+from mte.engine.parallel.strategy import Strategy
 
 
 class Clipper:
@@ -21,11 +21,11 @@ class Clipper:
         slots: list[int] = []  # of each piece
         first_steps: list[int] = []  # of each slot
         for entry, shard in zip(strategy.trained, strategy.shards, strict=True):
-            copies = entry.treatment.copies if self._per_tensor else 1
+            copies = entry.settings.copies if self._per_tensor else 1
             sizes = _overlaps(shard.span, math.prod(entry.shape) // copies, copies)
             self._sizes.append([size for size in sizes if size])
             slots += [len(first_steps) + copy for copy, size in enumerate(sizes) if size]
-            first_steps += [entry.treatment.first_step] * copies
+            first_steps += [entry.settings.first_step] * copies
         self._slots = torch.tensor(slots, dtype=torch.long, device=strategy.device)
         self._first_steps = torch.tensor(first_steps, device=strategy.device)
 

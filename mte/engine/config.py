@@ -74,6 +74,8 @@ class OptimizerConfig(Config):
 class TeacherConfig(Config):
     momentum: Share = 0.996
     final_momentum: Share = 1.0
+    weights: str | None = None  # a MODEL, for an objective whose teacher is frozen
+    size: PositiveInt | None = None  # at which that teacher sees the views; None: its own
 
 
 def split_batch(train: TrainConfig, process_count: int) -> BatchSplit:

@@ -7,13 +7,13 @@ from torch import nn
 from mte.core.errors import UserError
 from mte.core.learner import Learner, Part, Role
 from mte.engine.config import OptimizerConfig
-from mte.engine.launch import Processes
+from mte.engine.parallel.launch import Processes
 
 _WITHIN: dict[Part, Part] = {"patch_embedding": "backbone", "prototypes": "heads"}
 
 
 @dataclass(frozen=True)
-class Treatment:
+class GroupSettings:
     """What the parameters of one optimiser group have in common."""
 
     lr_scale: float
@@ -23,11 +23,11 @@ class Treatment:
 
 
 @dataclass(frozen=True, eq=False)
-class Trained:
+class TrainedParameter:
     name: str
     parameter: nn.Parameter
     shape: tuple[int, ...]  # ZeRO 3 empties the parameter itself between uses
-    treatment: Treatment
+    settings: GroupSettings
 
 
 def check_optimizer(learner: Learner, config: OptimizerConfig, processes: Processes) -> None:
@@ -58,7 +58,7 @@ def check_optimizer(learner: Learner, config: OptimizerConfig, processes: Proces
 
 def trained_parameters(
     learner: Learner, config: OptimizerConfig, total_steps: int
-) -> list[Trained]:
+) -> list[TrainedParameter]:
     """The student's parameters, less those that are frozen for the whole run."""
     roles = learner.roles()
     top = max(role.layer for role in roles.values())
@@ -67,13 +67,13 @@ def trained_parameters(
         role = roles[name]
         share = _frozen_share(role, config)
         if parameter.requires_grad and share < 1:
-            treatment = Treatment(
+            settings = GroupSettings(
                 lr_scale=config.layer_decay ** (top - role.layer),
                 decays=role.kind not in config.no_decay,
                 first_step=round(share * total_steps),
                 copies=role.copies,
             )
-            trained.append(Trained(name, parameter, tuple(parameter.shape), treatment))
+            trained.append(TrainedParameter(name, parameter, tuple(parameter.shape), settings))
     return trained
 
 

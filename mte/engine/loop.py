@@ -11,17 +11,17 @@ from mte.core.learner import Learner
 from mte.engine.config import OptimizerConfig, TeacherConfig, TrainConfig
 from mte.engine.display import Display
 from mte.engine.groups import check_optimizer
-from mte.engine.launch import Processes
 from mte.engine.pace import Pace
+from mte.engine.parallel.launch import Processes
+from mte.engine.parallel.strategy import Strategy
 from mte.engine.precision import choose_precision
-from mte.engine.recorder import Recorder
-from mte.engine.run_folder import RunFolder
+from mte.engine.run.folder import RunFolder
+from mte.engine.run.recorder import Recorder
 from mte.engine.schedules import Schedules
 from mte.engine.setup import place, strategy_for
 from mte.engine.signals import stop_requests
 from mte.engine.skipping import SkipCount, SkipWatch
 from mte.engine.stepper import Stepper, StepResult
-from mte.engine.strategy import Strategy
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Monitor(Protocol):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class LoopResult:
     step: int
     finished: bool  # False after a signal to stop
     skipped: int
@@ -58,7 +58,7 @@ def train(
     optimizer: OptimizerConfig,
     teacher: TeacherConfig,
     monitors: Sequence[Monitor] = (),
-) -> Outcome:
+) -> LoopResult:
     """Train from the folder's newest checkpoint, or from the start, on all processes.
 
     `batches(start, stop)` yields this process's passes for those steps. On return the learner is
@@ -71,7 +71,7 @@ def train(
     recorder = Recorder(folder, place(learner, skips, processes.device), processes, precision)
     step, seconds = recorder.restore_modules()
     if step >= total_steps:
-        return Outcome(step, True, int(skips.total), seconds)
+        return LoopResult(step, True, int(skips.total), seconds)
     if step:
         logger.info(f"Continuing from step {step} of {total_steps}.")
 
@@ -89,9 +89,7 @@ def train(
         )
         stack.enter_context(recorder.recording(strategy, train.keep_checkpoints))
         display = stack.enter_context(closing(Display(step, total_steps, processes.is_main)))
-        take_step = Stepper(
-            learner, strategy, schedules, skips, split=split, precision=precision, seed=seed
-        )
+        take_step = Stepper(learner, strategy, schedules, skips, split=split, seed=seed)
         watch = SkipWatch(skips, train.max_skipped_steps, total_steps, precision)
         pace = Pace(processes, split.size, seconds)
         due = [monitor for monitor in monitors if step == 0 and monitor.due(0, total_steps)]
@@ -111,7 +109,8 @@ def train(
                 stopping = stop_requested()
             if logged:
                 record = _figures(result, schedules, step - 1, learner) | watch.figures()
-                record |= pace.read() | learner.health(step / total_steps)
+                with strategy.gathered(list(learner.state.parameters())):
+                    record |= pace.read() | learner.health(step, step / total_steps)
                 display.note(record)
                 record |= _observe(due, step, strategy, display)
                 recorder.log(step, record, at_start if step == 1 else {})
@@ -128,7 +127,7 @@ def train(
             f"Stopped after step {step} of {total_steps}, and saved in {folder.path}. "
             "To continue, give the same command again."
         )
-    return Outcome(step, step == total_steps, int(skips.total), pace.seconds)
+    return LoopResult(step, step == total_steps, int(skips.total), pace.seconds)
 
 
 def _figures(

@@ -10,15 +10,15 @@ from torch import Tensor
 from torch.optim import AdamW, Optimizer
 
 from mte.engine.config import OptimizerConfig
-from mte.engine.groups import Trained
+from mte.engine.groups import TrainedParameter
 from mte.engine.lars import Lars
 
 
-def build_optimizer(trained: Sequence[Trained], config: OptimizerConfig) -> Optimizer:
+def build_optimizer(trained: Sequence[TrainedParameter], config: OptimizerConfig) -> Optimizer:
     members = defaultdict(list)
     for entry in trained:
-        members[entry.treatment].append(entry.parameter)
-    groups = [{"params": params, **asdict(treatment)} for treatment, params in members.items()]
+        members[entry.settings].append(entry.parameter)
+    groups = [{"params": params, **asdict(settings)} for settings, params in members.items()]
     optimizer: Optimizer
     if config.name == "lars":
         optimizer = Lars(

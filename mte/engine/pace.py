@@ -9,7 +9,7 @@ import torch
 
 from mte.core.batch import Batch
 from mte.core.collectives import gather
-from mte.engine.launch import Processes
+from mte.engine.parallel.launch import Processes
 
 logger = logging.getLogger(__name__)
 

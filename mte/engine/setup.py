@@ -11,14 +11,14 @@ from mte.core.learner import Learner
 from mte.engine.allocator import keep_freed_memory
 from mte.engine.config import OptimizerConfig, Precision
 from mte.engine.groups import trained_parameters
-from mte.engine.launch import Processes
 from mte.engine.optimizer import build_optimizer
-from mte.engine.replicated import Replicated
-from mte.engine.shared_batchnorm import shared_batch_norm
+from mte.engine.parallel.launch import Processes
+from mte.engine.parallel.replicated import Replicated
+from mte.engine.parallel.shared_batchnorm import shared_batch_norm
+from mte.engine.parallel.strategy import Autocast, Strategy
+from mte.engine.parallel.zero import zero_strategy
 from mte.engine.skipping import SkipCount
 from mte.engine.stepper import learner_networks
-from mte.engine.strategy import Autocast, Strategy
-from mte.engine.zero import zero_strategy
 
 
 def place(learner: Learner, skips: SkipCount, device: torch.device) -> nn.Module:
@@ -26,7 +26,8 @@ def place(learner: Learner, skips: SkipCount, device: torch.device) -> nn.Module
     modules = nn.ModuleDict({"student": learner.student, "state": learner.state, "skips": skips})
     if learner.teacher is not None:
         modules["teacher"] = learner.teacher
-    modules.to(device)
+    for module in filter(None, (modules, learner.frozen)):
+        module.to(device)
     # Fused kernels and flat shards pair elements by their order in memory.
     for tensor in (*modules.parameters(), *modules.buffers()):
         tensor.data = tensor.data.contiguous()
@@ -54,7 +55,7 @@ def strategy_for(
         for parameter in set(model.parameters()) - {entry.parameter for entry in trained}:
             undo.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_(False)
-        undo.enter_context(shared_batch_norm(learner_networks(learner)))
+        undo.enter_context(shared_batch_norm([*learner_networks(learner), learner.state]))
         # Steps seed the global generators, which are the caller's.
         gpus = [processes.device] if processes.device.type == "cuda" else []
         undo.enter_context(torch.random.fork_rng(gpus))

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from mte.core.collectives import process_count
-from mte.engine.launch import host_group
+from mte.engine.parallel.launch import host_group
 
 _SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1")]
 

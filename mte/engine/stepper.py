@@ -11,12 +11,10 @@ from mte.core.collectives import mean_over_processes
 from mte.core.learner import Learner
 from mte.core.randomness import derive_seed
 from mte.engine.clipping import Clipper
-from mte.engine.config import Precision
 from mte.engine.optimizer import prepare_step
-from mte.engine.precision import autocast
+from mte.engine.parallel.strategy import Strategy
 from mte.engine.schedules import Schedules
 from mte.engine.skipping import BufferUndo, SkipCount
-from mte.engine.strategy import Strategy
 from mte.engine.teacher import TeacherAverage
 
 
@@ -35,12 +33,11 @@ class Stepper:
         skips: SkipCount,
         *,
         split: BatchSplit,
-        precision: Precision,
         seed: int,
     ) -> None:
         self._learner, self._strategy, self._schedules = learner, strategy, schedules
         self._skips, self._passes = skips, split.accumulation
-        self._precision, self._seed = precision, seed
+        self._seed = seed
         self._clip = Clipper(strategy, schedules.optimizer)
         self._buffers = BufferUndo(learner_networks(learner))
         self._average = None
@@ -52,12 +49,10 @@ class Stepper:
         strategy, schedules, skips = self._strategy, self._schedules, self._skips
         self._buffers.remember()
         weight = (1 if skips.loss_scale is None else skips.loss_scale) / self._passes
-        losses = []
+        losses, progress = [], step / schedules.total_steps
         for index, batch in zip(range(self._passes), batches, strict=True):
             self._seed_generators(step, batch)
-            with autocast(self._precision, strategy.device):
-                targets = self._learner.targets(batch, step / schedules.total_steps)
-            losses.append(strategy.accumulate(batch, targets, weight, index == self._passes - 1))
+            losses.append(strategy.accumulate(batch, progress, weight, index == self._passes - 1))
         loss = mean_over_processes(torch.stack(losses).mean())
         grad_norm = self._clip(step, skips.loss_scale)
         keep = skips.judge(loss, grad_norm)
@@ -68,7 +63,8 @@ class Stepper:
         strategy.step()
         if self._average is not None:
             self._average.update(strategy, schedules.momentum(step), keep)
-        self._learner.commit(keep)
+        with strategy.gathered(list(self._learner.state.parameters())):
+            self._learner.commit(keep)
         self._buffers.undo_unless(keep)
         return StepResult(loss, grad_norm)
 

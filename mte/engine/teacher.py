@@ -6,12 +6,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim.sgd import sgd
 
-from mte.engine.groups import Trained
-from mte.engine.strategy import Strategy
+from mte.engine.groups import TrainedParameter
+from mte.engine.parallel.strategy import Strategy
 
 
 class TeacherAverage:
-    def __init__(self, teacher: nn.Module, student: nn.Module, trained: Iterable[Trained]) -> None:
+    def __init__(
+        self, teacher: nn.Module, student: nn.Module, trained: Iterable[TrainedParameter]
+    ) -> None:
         own = dict(teacher.named_parameters())
         if strangers := own.keys() - dict(student.named_parameters()).keys():
             raise ValueError(f"The teacher's {min(strangers)} has no namesake in the student.")

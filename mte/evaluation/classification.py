@@ -11,11 +11,13 @@ from torch import Tensor
 from mte.core.errors import UserError
 from mte.data.labels import match_labels
 from mte.data.sources import Source
+from mte.evaluation.features import extract_features
 from mte.evaluation.heads import Classifier, Head
 from mte.evaluation.knn import HEADLINE_K, TEMPERATURE, knn_rankings
 from mte.evaluation.scores import classification_scores, paired_difference, percentage, rank_classes
 from mte.evaluation.subsets import label_fraction
-from mte.evaluation.task import EvaluationConfig, Outcome, Subject, Task, named_exclusions
+from mte.evaluation.task import EvaluationConfig, Outcome, Task, named_exclusions
+from mte.models.encoder import Encoder
 
 _REPORTED_KS = (10, 20, 100, 200)
 
@@ -58,14 +60,14 @@ class KnnConfig(EvaluationConfig):
     temperature: PositiveFloat = TEMPERATURE
 
 
-def evaluate_knn(subject: Subject, task: Classification, config: KnnConfig) -> Outcome:
-    bank = subject.run(subject.backbone, task.train, config)
-    queries = subject.run(subject.backbone, task.test, config)
+def evaluate_knn(encoder: Encoder, task: Classification, config: KnnConfig) -> Outcome:
+    bank = extract_features(encoder, task.train, config)
+    queries = extract_features(encoder, task.test, config)
     rankings = knn_rankings(
         bank.values,
         task.train_labels[bank.indices],
         queries.values,
-        device=subject.device,
+        device=encoder.device,
         ks=sorted({config.k, *_REPORTED_KS}),
         temperature=config.temperature,
     )
@@ -81,7 +83,7 @@ def evaluate_knn(subject: Subject, task: Classification, config: KnnConfig) -> O
 
 
 def evaluate_head(
-    subject: Subject,
+    encoder: Encoder,
     head: Head,
     task: Classification,
     config: EvaluationConfig,
@@ -90,8 +92,8 @@ def evaluate_head(
     details: dict[str, Any],
 ) -> Outcome:
     """The one pass over the test images. `excluded` names unreadable training images."""
-    classifier = Classifier(subject.backbone, head).to(subject.device)
-    logits = subject.run(classifier, task.test, config)
+    classifier = Classifier(encoder.backbone, head).to(encoder.device)
+    logits = extract_features(encoder, task.test, config, classifier)
     return Outcome(
         torch.cat([rank_classes(block) for block in logits.values.split(1024)]),
         logits.indices,

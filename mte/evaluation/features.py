@@ -4,20 +4,25 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Self
 
 import numpy as np
 import psutil
 import torch
 from numpy.typing import NDArray
+from pydantic import PositiveInt, field_validator
 from torch import Tensor, nn
 
 from mte.core.collectives import gather_objects, process_count
+from mte.core.config import Config, Operational
 from mte.core.errors import UserError
 from mte.core.preprocessing import Preprocessing
+from mte.data.config import DataConfig
 from mte.data.evaluation import EvalBatch, eval_batches
 from mte.data.sources import Source
+from mte.engine.config import Device
 from mte.evaluation.sharing import join_shares, own_share
+from mte.models.encoder import Encoder
 
 Model = Callable[[Tensor], Tensor]  # (batch, channels, height, width) -> (batch, dim)
 
@@ -29,42 +34,54 @@ class Features:
     excluded: list[tuple[int, str]]  # the place of each unreadable image, and the reason
 
 
+class ReadingConfig(Config):
+    """The keys of every command that runs a model over images."""
+
+    data: DataConfig = DataConfig()
+    device: Annotated[Device, Operational] = "auto"
+    images_per_pass: Annotated[PositiveInt | None, Operational] = None  # null: by image size
+
+    @field_validator("data")
+    @classmethod
+    def _no_training_keys(cls, data: DataConfig) -> DataConfig:
+        if data.train is not None or data.val is not None:
+            raise ValueError("name the images in the command, not as data.train or data.val.")
+        if data.streaming:
+            raise ValueError("only pretraining can stream. Drop data.streaming.")
+        return data
+
+    @classmethod
+    def with_workers(cls, workers: int | None) -> Self:
+        return cls(data=DataConfig(workers=workers))
+
+
 def extract_features(
-    model: Model,
-    source: Source,
-    preprocessing: Preprocessing,
-    *,
-    device: torch.device,
-    batch_size: int | None = None,
-    workers: int | None = None,
+    encoder: Encoder, source: Source, config: ReadingConfig, model: Model | None = None
 ) -> Features:
-    """All processes call this, and all get the whole result. `model` is already on `device`."""
-    batches = own_batches(
-        source, preprocessing, device=device, batch_size=batch_size, workers=workers
-    )
-    return features_of(model, batches, source, device)
+    """The features of `encoder`, or of a `model` that is built on it and is on the same device.
+
+    All processes call this, and all get the whole result.
+    """
+    network, device = encoder if model is None else model, encoder.device
+    batches = own_batches(source, encoder.preprocessing, device, config)
+    with frozen(network, device):
+        return collect(lambda batch: network(batch.images), batches, source, device)
+
+
+def readable_images(encoder: Encoder, source: Source, config: ReadingConfig) -> Features:
+    """Decodes every image, only to learn which can be."""
+    return extract_features(encoder, source, config, lambda images: images[:, 0, 0, :1])
 
 
 def own_batches(
-    source: Source,
-    preprocessing: Preprocessing,
-    *,
-    device: torch.device,
-    batch_size: int | None = None,
-    workers: int | None = None,
+    source: Source, preprocessing: Preprocessing, device: torch.device, config: ReadingConfig
 ) -> Iterator[EvalBatch]:
     """This process's share of the source."""
-    size = batch_size or default_batch_size(preprocessing, device)
-    indices = np.arange(len(source))[own_share(len(source), size)]
-    if len(indices):
-        yield from eval_batches(
-            source,
-            preprocessing,
-            batch_size=size,
-            device=device,
-            indices=indices,
-            workers=workers,
-        )
+    size = config.images_per_pass or default_batch_size(preprocessing, device)
+    indices, workers = np.arange(len(source))[own_share(len(source), size)], config.data.workers
+    return eval_batches(
+        source, preprocessing, batch_size=size, device=device, indices=indices, workers=workers
+    )
 
 
 def default_batch_size(preprocessing: Preprocessing, device: torch.device) -> int:
@@ -72,14 +89,6 @@ def default_batch_size(preprocessing: Preprocessing, device: torch.device) -> in
     height, width = preprocessing.image_size
     pixels, most = (2**19, 128) if device.type == "cpu" else (2**23, 1024)
     return max(1, min(most, pixels // (height * width)))
-
-
-def features_of(
-    model: Model, batches: Iterable[EvalBatch], source: Source, device: torch.device
-) -> Features:
-    """Run `model` over this process's `batches` of `source`, and join all processes' results."""
-    with frozen(model, device):
-        return collect(lambda batch: model(batch.images), batches, source, device)
 
 
 def collect(

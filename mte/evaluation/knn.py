@@ -30,16 +30,16 @@ def nearest_neighbours(
     cosines = torch.full((len(queries), k), -torch.inf, device=device)
     nearest = torch.zeros((len(queries), k), dtype=torch.int64, device=device)
     # Reused, because the first touch of this much memory is slow.
-    keys_room = torch.empty(rows, bank.shape[1], device=device)
-    scores_room = torch.empty(min(len(queries), QUERY_BLOCK) * rows, device=device)
+    keys_buffer = torch.empty(rows, bank.shape[1], device=device)
+    scores_buffer = torch.empty(min(len(queries), QUERY_BLOCK) * rows, device=device)
     for offset in range(0, len(bank), rows):
         stored = bank[offset : offset + rows]
-        keys = keys_room[: len(stored)].copy_(stored)
+        keys = keys_buffer[: len(stored)].copy_(stored)
         F.normalize(keys, dim=1, out=keys)
         for start in range(0, len(queries), QUERY_BLOCK):
             block = slice(start, start + QUERY_BLOCK)
             asked = F.normalize(queries[block].to(device, torch.float32), dim=1)
-            scores = scores_room[: len(asked) * len(keys)].view(len(asked), len(keys))
+            scores = scores_buffer[: len(asked) * len(keys)].view(len(asked), len(keys))
             values, columns = _largest(torch.mm(asked, keys.T, out=scores), k)
             cosines[block], best = torch.cat([cosines[block], values], 1).topk(k)
             nearest[block] = torch.cat([nearest[block], columns + offset], 1).gather(1, best)

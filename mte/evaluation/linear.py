@@ -10,26 +10,32 @@ from mte.core.batch import BatchSplit
 from mte.core.collectives import process_count, process_index
 from mte.core.errors import UserError
 from mte.data.loader import TrainLoader
-from mte.data.views import ViewsConfig
+from mte.data.views.config import ViewsConfig
 from mte.evaluation.classification import Classification, evaluate_head
-from mte.evaluation.features import default_batch_size, frozen
+from mte.evaluation.features import (
+    default_batch_size,
+    extract_features,
+    frozen,
+    readable_images,
+)
 from mte.evaluation.grid import ProbeGrid
 from mte.evaluation.heads import ProbeFeatures
 from mte.evaluation.probe import Probe, ProbeConfig, choose, fit_cached, split_training
 from mte.evaluation.scores import percentage
-from mte.evaluation.task import Outcome, Subject, named_exclusions
+from mte.evaluation.task import Outcome, named_exclusions
 from mte.evaluation.whitening import Whitener
+from mte.models.encoder import Encoder
 
 
 class LinearConfig(ProbeConfig):
     mode: Literal["cached", "augmented"] = "cached"
 
 
-def evaluate_linear(subject: Subject, task: Classification, config: LinearConfig) -> Outcome:
+def evaluate_linear(encoder: Encoder, task: Classification, config: LinearConfig) -> Outcome:
     fit = _fit_cached if config.mode == "cached" else _fit_augmented
-    probe, excluded = fit(subject, task, config)
+    probe, excluded = fit(encoder, task, config)
     details = {"mode": config.mode, **probe.details}
-    return evaluate_head(subject, probe.head, task, config, excluded=excluded, details=details)
+    return evaluate_head(encoder, probe.head, task, config, excluded=excluded, details=details)
 
 
 def accuracy(predictions: Tensor, labels: Tensor) -> float:
@@ -37,10 +43,10 @@ def accuracy(predictions: Tensor, labels: Tensor) -> float:
 
 
 def _fit_cached(
-    subject: Subject, task: Classification, config: LinearConfig
+    encoder: Encoder, task: Classification, config: LinearConfig
 ) -> tuple[Probe, dict[str, str]]:
-    model = ProbeFeatures(subject.backbone)
-    features = subject.run(model, task.train, config)
+    model = ProbeFeatures(encoder.backbone)
+    features = extract_features(encoder, task.train, config, model)
     labels = task.train_labels[features.indices]
     kept, held = split_training(labels.numpy(), config)
     probe = fit_cached(
@@ -51,18 +57,18 @@ def _fit_cached(
         len(task.classes),
         config,
         score=accuracy,
-        device=subject.device,
+        device=encoder.device,
     )
     return probe, named_exclusions(task.train, features)
 
 
 def _fit_augmented(
-    subject: Subject, task: Classification, config: LinearConfig
+    encoder: Encoder, task: Classification, config: LinearConfig
 ) -> tuple[Probe, dict[str, str]]:
     """The published protocol: random crops and flips, and features as the backbone gives them."""
-    model = ProbeFeatures(subject.backbone)
+    model = ProbeFeatures(encoder.backbone)
     # Training would put another image in an unreadable one's place, so those are found first.
-    readable = subject.readable(task.train, config)
+    readable = readable_images(encoder, task.train, config)
     parts = split_training(task.train_labels[readable.indices].numpy(), config)
     kept, held = (readable.indices[part] for part in parts)
     per_process = min(config.train.batch_size, len(kept)) // process_count()
@@ -73,17 +79,17 @@ def _fit_augmented(
         )
     loader = TrainLoader(
         task.train.subset(kept),
-        _crops_and_flips(subject),
-        subject.preprocessing,
+        _crops_and_flips(encoder),
+        encoder.preprocessing,
         config.data,
         seed=config.seed,
         split=BatchSplit(per_process, process_count()),
         process=process_index(),
-        device=subject.device,
+        device=encoder.device,
         with_labels=True,
     )
     steps = config.train.total_steps(loader.steps_per_epoch)
-    pass_size = config.images_per_pass or default_batch_size(subject.preprocessing, subject.device)
+    pass_size = config.images_per_pass or default_batch_size(encoder.preprocessing, encoder.device)
 
     def batches() -> Iterator[tuple[Tensor, Tensor]]:
         for batch in loader.batches(0, steps):
@@ -91,16 +97,16 @@ def _fit_augmented(
             passes = batch.global_views[0].split(pass_size)
             yield torch.cat([model(images) for images in passes]), batch.labels
 
-    held_out = subject.run(model, task.train.subset(held), config).values
+    held_out = extract_features(encoder, task.train.subset(held), config, model).values
     width = held_out.shape[1]
-    whitener = Whitener.identity(width, subject.device)
+    whitener = Whitener.identity(width, encoder.device)
     grid = ProbeGrid(model.columns(width), config.rates, len(task.classes), whitener)
-    with frozen(model, subject.device):
+    with frozen(model, encoder.device):
         grid.fit(batches(), steps, shared=True)
     winner, details = choose(grid, held_out, task.train_labels[held], accuracy)
     return Probe(grid.head(winner), details), named_exclusions(task.train, readable)
 
 
-def _crops_and_flips(subject: Subject) -> ViewsConfig:
-    size = subject.preprocessing.image_size
+def _crops_and_flips(encoder: Encoder) -> ViewsConfig:
+    size = encoder.preprocessing.image_size
     return ViewsConfig(preset="supervised", size=size, randaugment=0, cutmix=0, erasing=0)

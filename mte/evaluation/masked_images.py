@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from mte.core.backbone import Size
 from mte.core.errors import UserError
 from mte.core.preprocessing import Preprocessing
-from mte.data.crops import as_tensor, resize
 from mte.data.pixels import Pixels, Unreadable, scale_pixels
 from mte.data.sources import Source, open_source
+from mte.data.views.crops import as_tensor, resize
 from mte.evaluation.masks import find_masks, read_mask
 from mte.evaluation.subsets import label_fraction
 from mte.evaluation.task import EvaluationConfig

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
+from mte.backbones.pixels import pixel_size
 from mte.core.collectives import process_index
 from mte.core.config import Config
 from mte.core.errors import UserError
@@ -17,9 +18,8 @@ from mte.data.evaluation import EvalBatch
 from mte.data.labels import match_labels
 from mte.data.sources import Source
 from mte.data.sources.base import Stream
-from mte.evaluation.features import Model, features_of, own_batches
+from mte.evaluation.features import Model, ReadingConfig, collect, frozen, own_batches
 from mte.evaluation.knn import HEADLINE_K, knn_rankings
-from mte.evaluation.pixels import pixel_size
 from mte.evaluation.scores import percentage
 from mte.evaluation.subsets import hold_out, stratified
 
@@ -102,15 +102,13 @@ class _Images:
             chosen = stratified(labels, limit, seed=0)
             source, labels = source.subset(chosen), labels[chosen]
         self._source, self._labels = source, labels
-        self._device, self._workers = device, workers
+        self._device, self._reading = device, ReadingConfig.with_workers(workers)
         self._kept: dict[Preprocessing, list[EvalBatch]] = {}
         self._reported: set[int] = set()
 
     def features(self, model: Model, preprocessing: Preprocessing) -> tuple[Tensor, Tensor]:
         """The features and labels of the readable images."""
-        batches = own_batches(
-            self._source, preprocessing, device=self._device, workers=self._workers
-        )
+        batches = own_batches(self._source, preprocessing, self._device, self._reading)
         values = len(self._source) * preprocessing.channels * np.prod(preprocessing.image_size)
         if 4 * values <= _KEPT_BYTES:
             if preprocessing not in self._kept:
@@ -120,7 +118,8 @@ class _Images:
                 replace(batch, images=batch.images.to(self._device, copy=True))
                 for batch in self._kept[preprocessing]
             )
-        features = features_of(model, batches, self._source, self._device)
+        with frozen(model, self._device):
+            features = collect(lambda b: model(b.images), batches, self._source, self._device)
         for place, reason in features.excluded:
             if place not in self._reported and process_index() == 0:
                 logger.warning("k-NN leaves out %s: %s", self._source.name(place), reason)

@@ -11,7 +11,12 @@ from mte.core.backbone import Size
 from mte.core.errors import UserError
 from mte.core.randomness import derive_seed
 from mte.data.evaluation import EvalBatch
-from mte.evaluation.features import Features, collect, frozen, own_batches
+from mte.evaluation.features import (
+    Features,
+    collect,
+    frozen,
+    own_batches,
+)
 from mte.evaluation.heads import Head
 from mte.evaluation.masked_images import MaskedImages
 from mte.evaluation.probe import Probe, fit_cached, split_training
@@ -22,7 +27,8 @@ from mte.evaluation.segmentation import (
     mean_iou,
     pixel_counts,
 )
-from mte.evaluation.task import Outcome, Subject, named_exclusions
+from mte.evaluation.task import Outcome, named_exclusions
+from mte.models.encoder import Encoder
 
 _UPSAMPLED_VALUES = 2**24
 
@@ -30,10 +36,10 @@ _UPSAMPLED_VALUES = 2**24
 RowOfImage = Callable[[int, Tensor], Tensor]
 
 
-def evaluate_segmentation(subject: Subject, task: Segmentation, config: SegmentConfig) -> Outcome:
-    samples = _per_image(subject, task.train_set, config, _patch_sampler(task, config))
-    probe = _fit(samples, subject, task, config)
-    answers = _per_image(subject, task.test_set, config, _pixel_counter(task, probe.head))
+def evaluate_segmentation(encoder: Encoder, task: Segmentation, config: SegmentConfig) -> Outcome:
+    samples = _per_image(encoder, task.train_set, config, _patch_sampler(task, config))
+    probe = _fit(samples, encoder, task, config)
+    answers = _per_image(encoder, task.test_set, config, _pixel_counter(task, probe.head))
     excluded = {
         "train": task.train_set.excluded | named_exclusions(task.train, samples),
         "test": task.test_set.excluded | named_exclusions(task.test, answers),
@@ -42,24 +48,18 @@ def evaluate_segmentation(subject: Subject, task: Segmentation, config: SegmentC
 
 
 def _per_image(
-    subject: Subject, images: MaskedImages, config: SegmentConfig, row_of: RowOfImage
+    encoder: Encoder, images: MaskedImages, config: SegmentConfig, row_of: RowOfImage
 ) -> Features:
     def rows_of(batch: EvalBatch) -> Tensor:
-        tokens = subject.backbone.encode(batch.images)
+        tokens = encoder.backbone.encode(batch.images)
         assert tokens.patches is not None
         grids = tokens.patches.unflatten(1, tokens.grid)
         return torch.stack(list(map(row_of, batch.indices.tolist(), grids)))
 
-    source, preprocessing = images.uncropped(subject.preprocessing)
-    batches = own_batches(
-        source,
-        preprocessing,
-        device=subject.device,
-        batch_size=config.images_per_pass,
-        workers=config.data.workers,
-    )
-    with frozen(subject.backbone, subject.device):
-        return collect(rows_of, batches, source, subject.device)
+    source, preprocessing = images.uncropped(encoder.preprocessing)
+    batches = own_batches(source, preprocessing, encoder.device, config)
+    with frozen(encoder.backbone, encoder.device):
+        return collect(rows_of, batches, source, encoder.device)
 
 
 def _patch_sampler(task: Segmentation, config: SegmentConfig) -> RowOfImage:
@@ -76,8 +76,8 @@ def _patch_sampler(task: Segmentation, config: SegmentConfig) -> RowOfImage:
     return sample
 
 
-def _fit(samples: Features, subject: Subject, task: Segmentation, config: SegmentConfig) -> Probe:
-    dim, class_count = subject.backbone.dim, len(task.classes)
+def _fit(samples: Features, encoder: Encoder, task: Segmentation, config: SegmentConfig) -> Probe:
+    dim, class_count = encoder.backbone.dim, len(task.classes)
     rows = samples.values.view(len(samples.values), -1, dim + 1)  # (images, patches, dim + 1)
     labelled = rows[..., dim] != NO_CLASS
     images = labelled.nonzero()[:, 0]
@@ -98,7 +98,7 @@ def _fit(samples: Features, subject: Subject, task: Segmentation, config: Segmen
         class_count,
         config,
         score=lambda found, true: float(mean_iou(pixel_counts(found, true, class_count))),
-        device=subject.device,
+        device=encoder.device,
     )
 
 

@@ -1,7 +1,8 @@
 """The snippet that loads an export, and the model card that travels with it."""
 
 from mte.core.preprocessing import Preprocessing
-from mte.export.subject import Subject, Usage
+from mte.export.formats import Usage
+from mte.models.encoder import Encoder
 
 
 def snippet(usage: Usage, preprocessing: Preprocessing) -> str:
@@ -18,10 +19,10 @@ def snippet(usage: Usage, preprocessing: Preprocessing) -> str:
     return "\n".join([*lines, "images = (pixels - mean) / std", usage.run, "print(features.shape)"])
 
 
-def model_card(subject: Subject, format: str, code: str) -> str:
-    config, preprocessing = subject.config, subject.preprocessing
+def model_card(encoder: Encoder, format: str, code: str) -> str:
+    config, preprocessing = encoder.spec.backbone, encoder.preprocessing
     height, width = preprocessing.image_size
-    pooling = "the class token" if subject.backbone.pool == "cls" else "the mean of the patches"
+    pooling = "the class token" if encoder.backbone.pool == "cls" else "the mean of the patches"
     return f"""---
 library_name: {format}
 pipeline_tag: image-feature-extraction
@@ -36,9 +37,9 @@ training data and of any weights that it started from still apply.
 |---|---|
 | Architecture | {config.name} |
 | Position | {", ".join(config.position)} |
-| Parameters | {sum(parameter.numel() for parameter in subject.backbone.parameters()):,} |
+| Parameters | {sum(parameter.numel() for parameter in encoder.backbone.parameters()):,} |
 | Input | float32, (batch, {preprocessing.channels}, {height}, {width}) |
-| Output | (batch, {subject.backbone.dim}): {pooling} |
+| Output | (batch, {encoder.backbone.dim}): {pooling} |
 
 ## Preprocessing
 

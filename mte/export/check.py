@@ -5,18 +5,19 @@ from typing import Any
 import torch
 
 from mte.core.errors import UserError
-from mte.export.subject import Subject, Usage
+from mte.export.formats import Usage
+from mte.models.encoder import Encoder
 
 TOLERANCE = 1e-3  # of the largest feature; rounding alone stays far below it
 _BATCHES = (1, 3)  # neither is the size that a graph was traced with
 
 
 @torch.no_grad()
-def largest_difference(subject: Subject, usage: Usage, format: str) -> float:
+def largest_difference(encoder: Encoder, usage: Usage, format: str) -> float:
     """Relative to the largest feature. Raises if the export does not load or does not agree."""
-    shape = (sum(_BATCHES), subject.preprocessing.channels, *subject.image_size)
+    shape = (sum(_BATCHES), encoder.preprocessing.channels, *encoder.preprocessing.image_size)
     images = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    expected = subject.backbone(images)
+    expected = encoder.backbone(images)
     names: dict[str, Any] = {}
     try:
         exec(f"{usage.imports}\n{usage.load}", names)

@@ -4,20 +4,18 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from mte.backbones.weights.files import read_json
 from mte.core.errors import UserError
-from mte.export.subject import Subject
+from mte.core.files import read_json
+from mte.export.formats import antialiases
+from mte.models.encoder import EXPORT_KEY, EXPORT_VERSION, Encoder
 
-KEY = "mte"  # at the top level of a folder's config.json, and in a graph's metadata
-FORMAT_VERSION = 1
 
-
-def describe(subject: Subject, format: str) -> dict[str, Any]:
+def describe(encoder: Encoder, format: str) -> dict[str, Any]:
     return {
         "format": format,
-        "format_version": FORMAT_VERSION,
-        "preprocessing": subject.preprocessing.model_dump(mode="json"),
-        "antialias": subject.antialias,
+        "format_version": EXPORT_VERSION,
+        "preprocessing": encoder.preprocessing.model_dump(mode="json"),
+        "antialias": antialiases(encoder),
     }
 
 
@@ -29,7 +27,7 @@ def digests(folder: Path) -> dict[str, str]:
 def is_untouched_export(folder: Path) -> bool:
     """Other libraries copy our record into what they save, so the files must match it too."""
     try:
-        recorded = read_json(folder / "config.json")[KEY]["sha256"]
+        recorded = read_json(folder / "config.json")[EXPORT_KEY]["sha256"]
         return all(recorded[path.name] == _digest(path) for path in _files(folder))
     except (UserError, OSError, KeyError, TypeError):
         return False

@@ -9,9 +9,12 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from mte.export.manifest import KEY
-from mte.export.subject import GraphFormat, Subject, Usage
+from mte.export.formats import (
+    GraphFormat,
+    Usage,
+)
 from mte.export.to_pt2 import DYNAMIC_BATCH, trace, untraceable
+from mte.models.encoder import EXPORT_KEY, Encoder
 
 _OPSET = 18
 _MOST_BYTES = 2 * 10**9  # a protobuf message holds 2 GiB, and the graph needs some of it
@@ -21,18 +24,18 @@ class Onnx(GraphFormat):
     name = "onnx"
     requires = ("onnx", "onnxruntime", "onnxscript")
 
-    def obstacle(self, subject: Subject) -> str | None:
-        size = sum(tensor.nbytes for tensor in subject.backbone.state_dict().values())
+    def obstacle(self, encoder: Encoder) -> str | None:
+        size = sum(tensor.nbytes for tensor in encoder.backbone.state_dict().values())
         return "more than 2 GB of weights" if size > _MOST_BYTES else None
 
-    def write(self, subject: Subject, folder: Path, record: Mapping[str, Any]) -> dict[str, Any]:
+    def write(self, encoder: Encoder, folder: Path, record: Mapping[str, Any]) -> dict[str, Any]:
         # onnxruntime, which checks the result, otherwise reports its use over the network.
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         try:
             # With a logit bias, the exporter's passes disagree on the fused kernel's strides.
             with sdpa_kernel(SDPBackend.MATH):
                 program = torch.onnx.export(
-                    trace(subject),
+                    trace(encoder),
                     input_names=["images"],
                     output_names=["features"],
                     dynamic_shapes=DYNAMIC_BATCH,
@@ -40,15 +43,15 @@ class Onnx(GraphFormat):
                     verbose=False,
                 )
         except torch.onnx.OnnxExporterError as error:
-            raise untraceable(subject, "The ONNX exporter", error) from None
+            raise untraceable(encoder, "The ONNX exporter", error) from None
         assert program is not None
         for node in program.model.graph:
             node.metadata_props.clear()  # source lines, with the paths of this installation
-        program.model.metadata_props[KEY] = json.dumps(record)
+        program.model.metadata_props[EXPORT_KEY] = json.dumps(record)
         program.save(folder / "model.onnx", external_data=False)
         return {}
 
-    def usage(self, subject: Subject, path: Path) -> Usage:
+    def usage(self, encoder: Encoder, path: Path) -> Usage:
         return Usage(
             "import onnxruntime",
             f"model = onnxruntime.InferenceSession({str(path)!r})",
@@ -63,4 +66,4 @@ class Onnx(GraphFormat):
             model = onnx.load(path, format="protobuf", load_external_data=False)
         except DecodeError:
             return False
-        return any(entry.key == KEY for entry in model.metadata_props)
+        return any(entry.key == EXPORT_KEY for entry in model.metadata_props)

@@ -8,8 +8,9 @@ import timm
 from timm.models import PretrainedCfg
 
 from mte.backbones.timm_adapter import TimmBackbone
-from mte.export.staging import write_tensors
-from mte.export.subject import Format, Subject, Usage
+from mte.export.formats import Format, Usage, antialiases, stock_vit_tensors, why_not_a_stock_vit
+from mte.models.encoder import Encoder
+from mte.models.weights.files import write_tensors
 
 _VIT = "vit_small_patch16_224"  # any plain ViT is this one with other arguments
 _VIT_NORM_EPS = 1e-6  # timm's config has no field for another
@@ -18,22 +19,25 @@ _VIT_NORM_EPS = 1e-6  # timm's config has no field for another
 class Timm(Format):
     name = "timm"
 
-    def obstacle(self, subject: Subject) -> str | None:
-        config = subject.config
-        if isinstance(subject.backbone, TimmBackbone):
+    def obstacle(self, encoder: Encoder) -> str | None:
+        config = encoder.spec.backbone
+        if isinstance(encoder.backbone, TimmBackbone):
             schemes = ",".join(config.position)
             return None if schemes == "none" else f"the position scheme {schemes} on {config.name}"
         if config.norm_eps != _VIT_NORM_EPS:
             return f"a ViT whose LayerNorm has eps {config.norm_eps:g}"
-        return subject.why_not_a_stock_vit()
+        return why_not_a_stock_vit(encoder)
 
-    def write(self, subject: Subject, folder: Path, record: Mapping[str, Any]) -> dict[str, Any]:
-        backbone, preprocessing = subject.backbone, subject.preprocessing
+    def write(self, encoder: Encoder, folder: Path, record: Mapping[str, Any]) -> dict[str, Any]:
+        backbone, preprocessing = encoder.backbone, encoder.preprocessing
         if isinstance(backbone, TimmBackbone):
-            name, tensors = subject.config.name.partition(".")[0], backbone.model.state_dict()
+            name, tensors = (
+                encoder.spec.backbone.name.partition(".")[0],
+                backbone.model.state_dict(),
+            )
             arguments = {k: v for k, v in backbone.arguments.items() if k != "drop_path_rate"}
         else:
-            name, tensors, arguments = _VIT, subject.stock_vit_tensors(), _vit_arguments(subject)
+            name, tensors, arguments = _VIT, stock_vit_tensors(encoder), _vit_arguments(encoder)
             if arguments["pos_embed"] == "none":
                 del tensors["pos_embed"]
         write_tensors(folder / "model.safetensors", tensors)
@@ -57,8 +61,8 @@ class Timm(Format):
             },
         }
 
-    def usage(self, subject: Subject, path: Path) -> Usage:
-        backbone, run = subject.backbone, "model(torch.from_numpy(images))"
+    def usage(self, encoder: Encoder, path: Path) -> Usage:
+        backbone, run = encoder.backbone, "model(torch.from_numpy(images))"
         if isinstance(backbone, TimmBackbone) and not backbone.uses_timm_head:
             # Its head widens the features, and took no part in pretraining.
             axes = (1, 2) if getattr(backbone.model, "output_fmt", None) == "NHWC" else (2, 3)
@@ -70,12 +74,12 @@ class Timm(Format):
         )
 
 
-def _vit_arguments(subject: Subject) -> dict[str, Any]:
-    config, has_cls = subject.config, subject.backbone.pool == "cls"
+def _vit_arguments(encoder: Encoder) -> dict[str, Any]:
+    config, has_cls = encoder.spec.backbone, encoder.backbone.pool == "cls"
     tableless = config.position == ("none",)
     return {
-        "img_size": subject.image_size,
-        "in_chans": subject.preprocessing.channels,
+        "img_size": encoder.preprocessing.image_size,
+        "in_chans": encoder.preprocessing.channels,
         "patch_size": config.patch_size,
         "embed_dim": config.dim,
         "depth": config.depth,
@@ -88,5 +92,5 @@ def _vit_arguments(subject: Subject) -> dict[str, Any]:
         "fc_norm": False,  # normalise the tokens, then pool
         "pos_embed": "none" if tableless else "learn",
         # timm antialiases, so it may resize the table only if this backbone would too.
-        "dynamic_img_size": subject.antialias or tableless,
+        "dynamic_img_size": antialiases(encoder) or tableless,
     }

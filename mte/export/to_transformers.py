@@ -9,10 +9,12 @@ from PIL.Image import Resampling
 from torch import Tensor
 
 from mte.backbones.config import BackboneConfig
-from mte.backbones.weights.transformers_names import to_transformers_names
+from mte.core.files import as_json
 from mte.core.preprocessing import Preprocessing
-from mte.export.staging import write_json, write_tensors
-from mte.export.subject import Format, Subject, Usage
+from mte.export.formats import Format, Usage, stock_vit_tensors, why_not_a_stock_vit
+from mte.models.encoder import Encoder
+from mte.models.weights.files import write_tensors
+from mte.models.weights.transformers_names import to_transformers_names
 
 _CLASSES = {
     "vit": "ViTModel",
@@ -25,21 +27,21 @@ class Transformers(Format):
     name = "transformers"
     requires = ("transformers",)
 
-    def obstacle(self, subject: Subject) -> str | None:
-        if reason := subject.why_not_a_stock_vit():
+    def obstacle(self, encoder: Encoder) -> str | None:
+        if reason := why_not_a_stock_vit(encoder):
             return reason
-        if subject.backbone.pool != "cls":
+        if encoder.backbone.pool != "cls":
             return "a ViT without a class token"
-        if _model_type(subject.config) != "vit":
-            if subject.image_size[0] != subject.image_size[1]:
+        if _model_type(encoder.spec.backbone) != "vit":
+            if encoder.preprocessing.image_size[0] != encoder.preprocessing.image_size[1]:
                 return "LayerScale or registers at an image size that is not square"
-            if not subject.config.mlp_ratio.is_integer():
+            if not encoder.spec.backbone.mlp_ratio.is_integer():
                 return "LayerScale or registers with an mlp_ratio that is not a whole number"
         return None
 
-    def write(self, subject: Subject, folder: Path, record: Mapping[str, Any]) -> dict[str, Any]:
-        config, (height, width) = subject.config, subject.image_size
-        model_type, tensors = _model_type(config), subject.stock_vit_tensors()
+    def write(self, encoder: Encoder, folder: Path, record: Mapping[str, Any]) -> dict[str, Any]:
+        config, (height, width) = encoder.spec.backbone, encoder.preprocessing.image_size
+        model_type, tensors = _model_type(config), stock_vit_tensors(encoder)
         own: dict[str, Any] = {"intermediate_size": int(config.dim * config.mlp_ratio)}
         if model_type != "vit":
             tensors = _as_dinov2(tensors, config)
@@ -49,12 +51,12 @@ class Transformers(Format):
             }
             own |= {"num_register_tokens": config.registers} if config.registers else {}
         write_tensors(folder / "model.safetensors", to_transformers_names(tensors, model_type))
-        write_json(folder / "preprocessor_config.json", _processor(subject.preprocessing))
+        (folder / "preprocessor_config.json").write_text(as_json(_processor(encoder.preprocessing)))
         return {
             "architectures": [_CLASSES[model_type]],
             "model_type": model_type,
             "image_size": height if height == width else [height, width],
-            "num_channels": subject.preprocessing.channels,
+            "num_channels": encoder.preprocessing.channels,
             "patch_size": config.patch_size,
             "hidden_size": config.dim,
             "num_hidden_layers": config.depth,
@@ -65,9 +67,11 @@ class Transformers(Format):
             **own,
         }
 
-    def usage(self, subject: Subject, path: Path) -> Usage:
+    def usage(self, encoder: Encoder, path: Path) -> Usage:
         # A ViT's pooler is a trained layer that these weights do not have.
-        no_pooler = ", add_pooling_layer=False" if _model_type(subject.config) == "vit" else ""
+        no_pooler = (
+            ", add_pooling_layer=False" if _model_type(encoder.spec.backbone) == "vit" else ""
+        )
         return Usage(
             "import torch\nfrom transformers import AutoModel",
             f"model = AutoModel.from_pretrained({str(path)!r}{no_pooler})",

@@ -9,15 +9,19 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from mte.core.errors import UserError, suggest
+from mte.core.files import as_json, staged
 from mte.export import manifest
 from mte.export.card import model_card, snippet
 from mte.export.check import largest_difference
-from mte.export.staging import staged, write_json
-from mte.export.subject import Format, GraphFormat, Subject
+from mte.export.formats import (
+    Format,
+    GraphFormat,
+)
 from mte.export.to_onnx import Onnx
 from mte.export.to_pt2 import Pt2
 from mte.export.to_timm import Timm
 from mte.export.to_transformers import Transformers
+from mte.models.encoder import EXPORT_KEY, Encoder
 
 FORMATS = {format.name: format for format in (Timm(), Transformers(), Onnx(), Pt2())}
 _FILE_ENDINGS = (".onnx", ".pt2", ".pt", ".pth", ".bin", ".safetensors")
@@ -51,10 +55,10 @@ def check_destination(out: Path, format: Format) -> None:
         raise UserError("An export cannot replace the working folder. Give --out a new folder.")
 
 
-def write_export(subject: Subject, format: Format, out: Path) -> tuple[str, float]:
+def write_export(encoder: Encoder, format: Format, out: Path) -> tuple[str, float]:
     """The snippet that loads it, and how far its features are from the backbone's."""
-    if obstacle := format.obstacle(subject):
-        able = [name for name, other in FORMATS.items() if other.obstacle(subject) is None]
+    if obstacle := format.obstacle(encoder):
+        able = [name for name, other in FORMATS.items() if other.obstacle(encoder) is None]
         raise UserError(
             f"The {format.name} format cannot express {obstacle}. Use --format {' or '.join(able)}."
         )
@@ -62,20 +66,20 @@ def write_export(subject: Subject, format: Format, out: Path) -> tuple[str, floa
     graph = f"model.{format.name}" if isinstance(format, GraphFormat) else ""
 
     def code(path: Path) -> str:
-        return snippet(format.usage(subject, path), subject.preprocessing)
+        return snippet(format.usage(encoder, path), encoder.preprocessing)
 
     # The card travels, so it names the export as it is seen from the folder that holds it.
     inside = "" if one_file else graph
-    card = model_card(subject, format.name, code(Path(out.name) / inside))
-    record = manifest.describe(subject, format.name)
+    card = model_card(encoder, format.name, code(Path(out.name) / inside))
+    record = manifest.describe(encoder, format.name)
     with staged(out) as new, _quietly():
         folder = new.with_name(f"{new.name}.parts") if one_file else new
         folder.mkdir()
-        config = format.write(subject, folder, record | {"card": card})
+        config = format.write(encoder, folder, record | {"card": card})
         (folder / "README.md").write_text(card, encoding="utf-8")
         record["sha256"] = manifest.digests(folder)
-        write_json(folder / "config.json", config | {manifest.KEY: record})
-        difference = largest_difference(subject, format.usage(subject, folder / graph), format.name)
+        (folder / "config.json").write_text(as_json(config | {EXPORT_KEY: record}))
+        difference = largest_difference(encoder, format.usage(encoder, folder / graph), format.name)
         check_destination(out, format)  # again, as tracing may have taken minutes
         if one_file:
             (folder / graph).rename(new)

@@ -5,11 +5,11 @@ from typing import Any
 
 from mte.core.config import Config, parse_config
 from mte.core.errors import UserError
-from mte.core.objective import Objective
+from mte.core.objective import BaseObjective, Objective
 from mte.core.plugins import find_component
 from mte.objectives.byol import Byol
 from mte.objectives.dino import Dino
-from mte.objectives.ibot import Ibot
+from mte.objectives.ibot import Ibot, PatchPrediction
 from mte.objectives.moby import Moby
 from mte.objectives.mocov3 import MocoV3
 from mte.objectives.supervised import Supervised
@@ -24,10 +24,18 @@ OBJECTIVES: dict[str, type[Objective]] = {
 }
 
 
-def find_objective(section: Mapping[str, Any]) -> tuple[type[Objective], Config]:
+def find_objective(section: Mapping[str, Any]) -> tuple[type[BaseObjective], Config]:
     """The class that a recipe's `objective` section names, and its validated options."""
     options = dict(section)
     if (name := options.pop("name", None)) is None:
         raise UserError(f"Set objective.name to one of: {', '.join(OBJECTIVES)}.")
-    objective_type = find_component(str(name), OBJECTIVES, Objective, "objective.name")
+    objective_type = objective_class(name)
     return objective_type, parse_config(objective_type.config_type, options, "objective")
+
+
+def objective_class(name: str) -> type[BaseObjective]:
+    found = find_component(str(name), OBJECTIVES, BaseObjective, "objective.name")
+    if found.masks_patches and found.has_teacher and found.pass_losses is Objective.pass_losses:
+        # It defines only how to mask and to compare patches, and leaves the pass to iBOT's.
+        return type(found.__name__, (found, PatchPrediction), {})
+    return found

@@ -1,6 +1,7 @@
 """iBOT (Zhou et al., 2022): DINO, plus the same loss on patches hidden from the student."""
 
-from typing import Annotated
+from collections.abc import Iterable
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +11,10 @@ from torch import Tensor
 from mte.core.backbone import Size
 from mte.core.batch import Batch
 from mte.core.config import CommaSeparated, Share
-from mte.core.objective import MaskedPatches, Setting
+from mte.core.network import Features
+from mte.core.objective import MaskedPatches, Objective, Pass, Setting
 from mte.core.randomness import uniforms
+from mte.core.readout import GLOBAL
 from mte.objectives.block_masks import DRAWS_PER_MASK, block_masks
 from mte.objectives.centre import Centre
 from mte.objectives.dino import Dino, DinoConfig
@@ -25,10 +28,56 @@ class IbotConfig(DinoConfig):
     mask_ratio: Annotated[tuple[Share, Share], CommaSeparated] = (0.1, 0.5)
 
 
-class Ibot(Dino):
+class PatchPrediction(Objective):
+    """Beside the loss on images, the student predicts the teacher's output for hidden patches."""
+
+    masks_patches = True
+    patch_head = GLOBAL
+
+    def pass_losses(self, this: Pass) -> dict[str, Tensor]:
+        return self.masked_pass(this)[0]
+
+    def masked_pass(self, this: Pass) -> tuple[dict[str, Tensor], Features]:
+        """The losses, and the student's features."""
+        batch, student, teacher = this.batch, this.student, this.teacher
+        assert teacher is not None
+        whole = teacher.encode(batch.global_views, need_patches=True)
+        assert whole.patches is not None
+        targets = this.targets(teacher.project(whole))
+        masked = MaskedPatches.of(self.choose_mask(batch, whole.grid), whole.patches.device)
+        with teacher.computing():
+            head, patches = teacher.heads[self.patch_head], whole.patches.flatten(0, 1)
+            patch_target = self.patch_target(head, patches, masked, this.progress)
+
+        features = student.encode(
+            batch.global_views, batch.local_views, mask=masked.where, need_patches=True
+        )
+        assert features.patches is not None
+        losses = this.image_losses(student.project(features), targets)
+        hidden = student.apply_head(self.patch_head, masked.select(features.patches)[None, None])
+        return losses | {"patch": self.patch_loss(hidden[0], masked, patch_target)}, features
+
+    def teacher_heads(self) -> Iterable[str]:
+        return [self.patch_head]
+
+    def choose_mask(self, batch: Batch, grid: Size) -> NDArray[np.bool_]:
+        """(global views, batch, patches), true where hidden."""
+        raise NotImplementedError
+
+    def patch_target(
+        self, head: Any, patches: Tensor, masked: MaskedPatches, progress: float
+    ) -> Any:
+        """From the teacher's head and its (global views * batch, patches, dim)."""
+        raise NotImplementedError
+
+    def patch_loss(self, output: Tensor, masked: MaskedPatches, target: Any) -> Tensor:
+        """From the student's head on the masked patches, (masked, out)."""
+        raise NotImplementedError
+
+
+class Ibot(PatchPrediction, Dino):
     config_type = IbotConfig
     config: IbotConfig
-    masks_patches = True
 
     def __init__(self, config: IbotConfig, setting: Setting) -> None:
         super().__init__(config, setting)

@@ -17,19 +17,19 @@ class _WeightNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, gain: Tensor | None) -> Tensor:
-        room = weight.square()
-        inverse_norm = room.sum(1, keepdim=True).rsqrt()
+        buffer = weight.square()
+        inverse_norm = buffer.sum(1, keepdim=True).rsqrt()
         scale = inverse_norm if gain is None else inverse_norm * gain
         ctx.save_for_backward(weight, inverse_norm, scale)
-        return torch.mul(weight, scale, out=room)
+        return torch.mul(weight, scale, out=buffer)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
         weight, inverse_norm, scale = ctx.saved_tensors
-        room = gradient * weight
-        along = room.sum(1, keepdim=True) * inverse_norm
-        torch.addcmul(gradient, weight, along * inverse_norm, value=-1, out=room)
-        return room.mul_(scale), along if ctx.needs_input_grad[1] else None
+        buffer = gradient * weight
+        along = buffer.sum(1, keepdim=True) * inverse_norm
+        torch.addcmul(gradient, weight, along * inverse_norm, value=-1, out=buffer)
+        return buffer.mul_(scale), along if ctx.needs_input_grad[1] else None
 
 
 class Prototypes(Stacked):

@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from mte.backbones.sizes import show_size
-from mte.backbones.weights.options import split_options
 from mte.core.backbone import Size
 from mte.core.errors import UserError
-from mte.export.subject import Subject
 from mte.export.writing import check_destination, choose_format, write_export
-from mte.workflows.encoder import Encoder, read_encoder, resize_encoder
-from mte.workflows.load import load_backbone
+from mte.models.encoder import read_encoder, resize_encoder
+from mte.models.loading import load_backbone
+from mte.models.weights.options import split_options
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +37,7 @@ def export_backbone(
     # Another library would resize the position table in its own way, so that is done here.
     size = encoder.preprocessing.image_size
     encoder = resize_encoder(encoder, size).eval()
-    code, difference = write_export(_subject(encoder), chosen, path)
+    code, difference = write_export(encoder, chosen, path)
     logger.info(
         f"Wrote {path} for images of size {show_size(size)}. Loaded again, it gives the same "
         f"features (to {difference:.1g} of the largest)."
@@ -53,10 +52,5 @@ def export_backbone(
 
 def usual_format(backbone_folder: Path) -> str:
     """timm if it can express the saved backbone, and else the one that can express any."""
-    subject = _subject(read_encoder(backbone_folder))
-    return "pt2" if choose_format("timm").obstacle(subject) else "timm"
-
-
-def _subject(encoder: Encoder) -> Subject:
-    antialias = any(options.get("antialias") for options in encoder.spec.position.values())
-    return Subject(encoder.backbone, encoder.spec.backbone, encoder.preprocessing, antialias)
+    encoder = read_encoder(backbone_folder)
+    return "pt2" if choose_format("timm").obstacle(encoder) else "timm"

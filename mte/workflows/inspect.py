@@ -19,7 +19,7 @@ from mte.data.contact_sheet import contact_sheet
 from mte.data.scaling import fit_preprocessing
 from mte.data.sources import Source, open_source
 from mte.data.sources.base import spread
-from mte.data.views import ViewsConfig
+from mte.data.views.config import ViewsConfig
 from mte.data.workers import automatic_workers
 
 _IMAGES_READ = 5_000

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from mte.workflows.backbone import BackboneSpec, build_backbone
+from mte.models.building import BackboneSpec, build_backbone
 
 SWIN = "swin_tiny_patch4_window7_224"
 SWIN_ARGS = {"embed_dim": 8, "depths": [2, 2], "num_heads": [1, 2], "window_size": 2}
@@ -50,7 +50,7 @@ def gradients(module, *outputs):
 
 def save_example(page, file_name, folder):
     """Write the page's Python block that starts with `# file_name` into the folder."""
-    text = (Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8")
+    text = (Path(__file__).parents[2] / "docs/reference" / page).read_text(encoding="utf-8")
     (code,) = re.findall(rf"```python\n(# {file_name}\n.*?)```", text, re.DOTALL)
     (folder / file_name).write_text(code, encoding="utf-8")
     (command,) = re.findall(rf"^mte (.*{file_name.removesuffix('.py')}:.*)$", text, re.MULTILINE)

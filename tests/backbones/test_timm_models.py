@@ -13,8 +13,8 @@ from mte.backbones.vit import VisionTransformer
 from mte.cli.main import main
 from mte.core.backbone import Backbone, PatchMask
 from mte.core.errors import UserError
-from mte.workflows.backbone import build_backbone, resize_backbone, resolved_spec
-from mte.workflows.load import load_backbone
+from mte.models.building import build_backbone, resize_backbone, resolved_spec
+from mte.models.loading import load_backbone
 from tests.backbones.small import SWIN, SWIN_ARGS, gradients, save_example, shaken, swin, timm_spec
 
 THIN = {"embed_dim": 16, "depth": 2, "num_heads": 2}
@@ -221,7 +221,7 @@ def test_what_cannot_be_built_is_refused(name, keys, message):
 
 
 def test_the_docs_name_every_key():
-    page = (Path(__file__).parents[2] / "docs/backbones.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/backbones.md").read_text(encoding="utf-8")
     assert [key for key in BackboneConfig.model_fields if f"`backbone.{key}`" not in page] == []
 
 

@@ -46,7 +46,7 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
     shutil.rmtree(source)
 
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
-    where = "from mte.workflows.catalogue import find_recipe; print(find_recipe('demo'))"
+    where = "from mte.recipe.catalogue import find_recipe; print(find_recipe('demo'))"
     assert Path(run(sys.executable, "-c", where, **outside).strip()).is_relative_to(site)
     short = "train.steps=2", "train.batch_size=8", "monitor.bank=200", "monitor.queries=50"
     demo = "pretrain", "demo", *short, "report=false", "--out", "run"

@@ -13,7 +13,7 @@ from mte.core.preprocessing import Preprocessing
 from mte.data.config import DataConfig
 from mte.data.loader import TrainLoader
 from mte.data.sources import open_source
-from mte.data.views import ViewsConfig
+from mte.data.views.config import ViewsConfig
 
 # Switches off every random step, so that a view of a square image is the image.
 PLAIN = {"global_scale": (1, 1), "aspect": (1, 1), "flip": 0, "jitter": 0, "grey": 0, "blur": 0}

@@ -17,7 +17,7 @@ import mte
 from mte.cli.console import show_messages
 from mte.core.collectives import process_index
 from mte.core.errors import UserError
-from mte.engine.launch import start_processes
+from mte.engine.parallel.launch import start_processes
 from mte.engine.stepper import Stepper
 from tests.engine import toy
 

@@ -17,8 +17,8 @@ import pytest
 from PIL import Image
 from safetensors.torch import load_file
 
-from mte.engine.checkpoints import list_checkpoints
-from mte.engine.metrics import read_records
+from mte.engine.run.checkpoints import list_checkpoints
+from mte.engine.run.metrics import read_records
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 900  # seconds; only a hang takes so long

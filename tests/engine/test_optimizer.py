@@ -33,7 +33,7 @@ def by_hand(make_optimizer, clip=None, frozen=lambda name, step: False, scale=la
             group["lr"] = (1e-6 + (0.02 - 1e-6) * fall) * scale(group["name"])
             group["weight_decay"] = 0.04 if group["params"][0].ndim > 1 else 0
         batch = Batch(views_at(step, 8), None, None, step, range(8))
-        loss = functional_call(toy.student, joined(), (batch, toy.targets(batch, 0)))
+        loss = functional_call(toy.student, joined(), (batch, 0.0))
         optimizer.zero_grad()
         (loss + 0 * own["unused"].sum()).backward()
         for name, parameter in own.items():

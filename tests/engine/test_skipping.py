@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from mte.core.errors import UserError
-from mte.engine.checkpoints import list_checkpoints
+from mte.engine.run.checkpoints import list_checkpoints
 from tests.engine.toy import Toy, bad_gradient, bad_image, run
 
 

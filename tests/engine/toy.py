@@ -10,12 +10,13 @@ from torch import nn
 
 from mte.core.batch import Batch
 from mte.core.collectives import mean_over_processes
+from mte.core.identity import Identity
 from mte.core.learner import Learner, Role
 from mte.core.randomness import seeded
 from mte.engine.config import OptimizerConfig, TeacherConfig, TrainConfig, split_batch
-from mte.engine.launch import start_processes
 from mte.engine.loop import train
-from mte.engine.run_folder import RunFolder
+from mte.engine.parallel.launch import start_processes
+from mte.engine.run.folder import RunFolder
 
 COPIES = 3
 
@@ -58,7 +59,8 @@ class Student(nn.Module):
             x = x + block(x)
         return self.prototypes(self.head(x)).float()
 
-    def forward(self, batch, targets):
+    def forward(self, batch, progress):
+        targets = self.targets(batch, progress)
         loss = F.cross_entropy(self.logits(batch.global_views[0]) / self.temperature, targets)
         if batch.labels is None:
             return loss
@@ -75,6 +77,7 @@ class Toy(Learner):
         self.state = nn.Module()
         self.state.register_buffer("centre", torch.zeros(9))
         self.seen, self.commits = [], 0
+        self.student.targets = lambda *arguments: self.targets(*arguments)
 
     def roles(self):
         roles = {}
@@ -106,7 +109,7 @@ class Toy(Learner):
         centre.copy_(torch.where(keep, centre.lerp(mean, 0.1), centre))
         self.seen, self.commits = [], self.commits + 1
 
-    def health(self, progress):
+    def health(self, step, progress):
         return {"centre_size": self.state.centre.norm().item()}
 
     def tensors(self):
@@ -174,7 +177,7 @@ def run(out, learner=None, *, optimizer=(), teacher=(), monitors=(), spoil=None,
                 batch = Batch(views, None, None, step, places)
                 yield spoil(batch) if spoil else batch
 
-    with RunFolder(out, {}, {}) as folder:
+    with RunFolder(out, {}, Identity({})) as folder:
         outcome = train(
             learner,
             batches,

@@ -9,7 +9,6 @@ from mte.data.sources import open_source
 from mte.evaluation.classification import Classification
 from mte.evaluation.heads import Classifier, Head, ProbeFeatures
 from mte.evaluation.linear import LinearConfig, evaluate_linear
-from mte.evaluation.task import Subject
 
 
 def test_each_choice_of_features_is_the_tokens_that_it_names(make_encoder):
@@ -42,7 +41,7 @@ def test_a_probe_leaves_a_batchnorm_backbone_untouched(mode, make_encoder, colou
     assert any("running_var" in name for name in before)
     config = LinearConfig(mode=mode, train={"steps": 20, "batch_size": 16}, rates=(0.1, 1, 10))
     task = Classification(*map(open_source, colours.values()), config)
-    outcome = evaluate_linear(Subject(backbone, encoder.preprocessing, device), task, config)
+    outcome = evaluate_linear(encoder, task, config)
     assert task.scores(outcome.answers, outcome.indices)["top1"] == 100
     torch.testing.assert_close(backbone.state_dict(), before, rtol=0, atol=0)
     assert all(parameter.grad is None for parameter in backbone.parameters())
@@ -53,8 +52,7 @@ def test_the_whole_grid_takes_one_pass_over_each_image(make_encoder, colours, de
     encoder.backbone.patch_embed.register_forward_hook(lambda *call: passed.append(len(call[1][0])))
     config = LinearConfig(train={"steps": 3})
     task = Classification(*map(open_source, colours.values()), config)
-    subject = Subject(encoder.backbone.to(device), encoder.preprocessing, device)
-    assert len(evaluate_linear(subject, task, config).details["grid"]) == 52
+    assert len(evaluate_linear(encoder.to(device), task, config).details["grid"]) == 52
     assert passed == [36, 9]
 
 

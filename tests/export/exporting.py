@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import mte
-from tests.weights.samples import assert_close, images_for
+from tests.models.samples import assert_close, images_for
 
 
 def export_and_compare(encoder, folder, format, out="export", atol=1e-5):

@@ -11,7 +11,7 @@ import mte
 from mte.export.writing import FORMATS, check_destination
 from mte.position.selection import SCHEMES
 from tests.export.exporting import export_and_compare
-from tests.weights.samples import SWIN, small_encoder
+from tests.models.samples import SWIN, small_encoder
 
 pytestmark = pytest.mark.slow
 # Each export takes seconds, so schemes share a model where they compose, and most have one block.

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import mte
 from tests.export.exporting import export_and_compare, refusal, run_snippet
-from tests.weights.samples import (
+from tests.models.samples import (
     RESNET,
     SWIN,
     assert_close,

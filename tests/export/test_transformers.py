@@ -3,7 +3,7 @@ from PIL import Image
 
 import mte
 from tests.export.exporting import export_and_compare, refusal
-from tests.weights.samples import RESNET, assert_close, images_for, small_encoder
+from tests.models.samples import RESNET, assert_close, images_for, small_encoder
 
 
 @pytest.mark.slow

@@ -5,10 +5,10 @@ import json
 import pytest
 
 import mte
+from mte.core.files import staged
 from mte.export import to_timm
-from mte.export.staging import staged
 from tests.export.exporting import refusal
-from tests.weights.samples import run_command, small_encoder
+from tests.models.samples import run_command, small_encoder
 
 
 @pytest.fixture

@@ -9,9 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mte.core.objective import Setting
+from mte.core.objective import MaskedPatches, Setting
 from mte.objectives import find_objective
-from mte.workflows.learner import index_mask
 
 REFERENCE = json.loads((Path(__file__).parent / "reference_losses.json").read_text())
 KEEP, SKIP = torch.tensor(True), torch.tensor(False)
@@ -59,7 +58,7 @@ def test_ibot_including_a_step_with_nothing_masked():
         loss = ibot.image_loss(tensor(step["student_logits"]), target)
         assert loss.item() == pytest.approx(step["global_loss"], abs=1e-7)
 
-        masked = index_mask(np.array(step["mask"], dtype=bool), torch.device("cpu"))
+        masked = MaskedPatches.of(np.array(step["mask"], dtype=bool), torch.device("cpu"))
         teacher = tensor(step["teacher_patch_logits"]).flatten(0, 1)
         student = tensor(step["student_patch_logits"], grad=True)
         target = ibot.patch_target(passes_logits_through, teacher, masked, 0.0)

@@ -14,9 +14,9 @@ from mte.core.roles import parameter_roles
 from mte.engine.clipping import Clipper
 from mte.engine.config import OptimizerConfig
 from mte.engine.groups import trained_parameters
-from mte.engine.launch import Processes
 from mte.engine.optimizer import build_optimizer, prepare_step
-from mte.engine.replicated import Replicated
+from mte.engine.parallel.launch import Processes
+from mte.engine.parallel.replicated import Replicated
 from mte.objectives import find_objective
 from mte.objectives.stacked import StackedBatchNorm, StackedLinear
 

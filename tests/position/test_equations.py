@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from mte.core.backbone import ExtraTokens
+from mte.models.building import BackboneSpec, build_backbone, resolved_spec
 from mte.position.counting import read_table
 from mte.position.selection import SCHEMES
-from mte.workflows.backbone import BackboneSpec, build_backbone, resolved_spec
 from tests.backbones.small import gradients, shaken, swin, vit, vit_spec
 from tests.position.literal import LiteralVit
 

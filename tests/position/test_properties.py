@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from mte.core.backbone import ExtraTokens
 from mte.core.batch import Batch
 from mte.core.preprocessing import Preprocessing
+from mte.learner.learner import build_learner
+from mte.models.building import build_backbone
+from mte.models.encoder import Encoder
+from mte.models.loading import load_backbone
 from mte.multitoken.config import MultiTokenConfig
 from mte.position.selection import SCHEMES
-from mte.workflows.backbone import build_backbone
-from mte.workflows.encoder import Encoder
-from mte.workflows.learner import build_learner
-from mte.workflows.load import load_backbone
 from tests.backbones.small import gradients, shaken, swin, swin_spec, vit, vit_spec
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -120,8 +120,7 @@ def test_every_objective_trains_a_step_with_mte(names, objective):
     views = torch.randn(1 if objective == "supervised" else 2, 4, 3, *size)
     local = torch.randn(2, 4, 3, 8, 8) if objective in ("dino", "ibot") else None
     batch = Batch(views, local, torch.tensor([0, 1, 2, 0]), step=0, places=range(4))
-    targets = learner.targets(batch, 0.0)
-    loss = learner.student(batch, targets)
+    loss = learner.student(batch, 0.0)
     loss.backward()
 
     trained = {name: p for name, p in learner.student.named_parameters() if p.requires_grad}
@@ -130,7 +129,7 @@ def test_every_objective_trains_a_step_with_mte(names, objective):
         assert parameter.grad.any() or name.endswith("bias"), name  # BatchNorm cancels offsets
     torch.nn.utils.clip_grad_norm_(trained.values(), 1.0)
     torch.optim.SGD(trained.values(), lr=1e-4).step()
-    assert learner.student(batch, targets) < loss
+    assert learner.student(batch, 0.0) < loss
 
 
 @pytest.mark.parametrize("names", ["none", "sincos", "rope", "mpvg,sape2,peg,cpe"])

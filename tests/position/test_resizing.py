@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from mte.core.errors import UserError
+from mte.models.building import build_backbone, resize_backbone
 from mte.position.resizing import resize_table
-from mte.workflows.backbone import build_backbone, resize_backbone
 from tests.backbones.small import swin_spec, vit_spec
 
 grids = st.tuples(st.integers(1, 9), st.integers(1, 9))

@@ -5,9 +5,9 @@ import torch
 
 from mte.cli.main import main
 from mte.core.errors import UserError
+from mte.models.building import BackboneSpec, build_backbone, resolved_spec
+from mte.models.loading import load_backbone
 from mte.position.selection import SCHEMES
-from mte.workflows.backbone import BackboneSpec, build_backbone, resolved_spec
-from mte.workflows.load import load_backbone
 from tests.backbones.small import save_example, swin_spec, timm_spec, vit, vit_spec
 
 
@@ -59,7 +59,7 @@ def test_a_resolved_spec_leaves_nothing_to_a_default_and_survives_json():
 
 
 def test_the_docs_name_every_scheme_and_option():
-    page = (Path(__file__).parents[2] / "docs/position.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/position.md").read_text(encoding="utf-8")
     for name, scheme in SCHEMES.items():
         assert f"| `{name}` |" in page
         assert all(f".{option}` |" in page for option in scheme.config_type.model_fields), name

@@ -13,7 +13,7 @@ from PIL import Image
 from benchmarks.speed import peer
 from benchmarks.speed.bench import Bench
 from benchmarks.speed.contest import Order, Round, interleave, ratio
-from mte.workflows.assembly import learner_without_data
+from mte.workflows.pretrain.assembly import learner_without_data
 
 BENCH = Bench(Path("cifar10"), Path("photos"), torch.device("cpu"), cores=1)
 

@@ -8,11 +8,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from mte.data.loader import TrainLoader
-from mte.engine.launch import Processes
+from mte.engine.parallel.launch import Processes
 from mte.objectives import OBJECTIVES
-from mte.workflows.assembly import assemble
-from mte.workflows.recipe import load_recipe
-from mte.workflows.training import train_recipe
+from mte.recipe.loading import load_recipe
+from mte.workflows.pretrain.assembly import assemble
+from mte.workflows.pretrain.training import train_recipe
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 
@@ -40,7 +40,7 @@ class Operations(TorchDispatchMode):
 
 
 def one_pass(learner, batch):
-    loss = learner.student(batch, learner.targets(batch, 0.0))
+    loss = learner.student(batch, 0.0)
     loss.backward()
     learner.commit(loss.isfinite())
     return loss
@@ -52,8 +52,7 @@ def test_a_pass_stays_on_its_device_and_reads_nothing_back(objective):
     run = assemble(recipe(objective), Processes(META))
     for module in filter(None, (run.learner.student, run.learner.teacher, run.learner.state)):
         module.to(META)
-    # The meta device has no autocast to switch off.
-    with patch("torch.autocast"), Operations() as operations:
+    with Operations() as operations:
         assert one_pass(run.learner, next(run.loader.batches(0, 1))).is_meta
 
     # Meta kernels are lenient about this; CUDA's raise, or copy and wait.
@@ -71,7 +70,7 @@ def test_attention_meets_the_conditions_of_the_flash_kernel(position):
     run = assemble(recipe("ibot", **{"backbone.position": position}), Processes(CPU))
     batch = next(run.loader.batches(0, 1))
     with torch.autocast("cpu", torch.bfloat16), Operations() as operations:
-        run.learner.student(batch, run.learner.targets(batch, 0.0))
+        run.learner.student(batch, 0.0)
 
     calls = [tensors for name, tensors in operations.calls if "flash_attention" in name]
     passes = 2 + (batch.local_views is not None)

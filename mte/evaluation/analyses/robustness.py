@@ -13,8 +13,14 @@ from mte.core.preprocessing import Preprocessing
 from mte.data.evaluation import EvalBatch
 from mte.data.sources import Source
 from mte.data.survey import Survey
-from mte.evaluation.features import Features, collect, frozen, own_batches
-from mte.evaluation.task import Subject
+from mte.evaluation.features import (
+    Features,
+    ReadingConfig,
+    collect,
+    frozen,
+    own_batches,
+)
+from mte.models.encoder import Encoder
 from mte.position.table import TableScheme
 
 _DIRECTIONS = ((0, 1), (1, 0), (0, -1), (-1, 0))  # right, down, left, up
@@ -31,17 +37,17 @@ def shift(images: Tensor, directions: Tensor, pixels: int) -> Tensor:
 
 
 def shifted_features(
-    subject: Subject, source: Source, pixels: int, workers: int | None
+    encoder: Encoder, source: Source, pixels: int, config: ReadingConfig
 ) -> Features:
     """The images take the four directions in turn."""
-    device = subject.device
+    device = encoder.device
 
     def rows(batch: EvalBatch) -> Tensor:
         directions = torch.from_numpy(batch.indices % len(_DIRECTIONS)).to(device)
-        return subject.backbone(shift(batch.images, directions, pixels))
+        return encoder.backbone(shift(batch.images, directions, pixels))
 
-    batches = own_batches(source, subject.preprocessing, device=device, workers=workers)
-    with frozen(subject.backbone, device):
+    batches = own_batches(source, encoder.preprocessing, device, config)
+    with frozen(encoder.backbone, device):
         return collect(rows, batches, source, device)
 
 

@@ -1,0 +1,34 @@
+from .core.backbone import Backbone as Backbone
+from .core.backbone import ExtraTokens as ExtraTokens
+from .core.backbone import PatchMask as PatchMask
+from .core.backbone import Tokens as Tokens
+from .core.batch import Batch as Batch
+from .core.collectives import gather_with_gradient as gather_with_gradient
+from .core.config import Config as Config
+from .core.errors import UserError as UserError
+from .core.network import Features as Features
+from .core.network import Network as Network
+from .core.objective import BaseObjective as BaseObjective
+from .core.objective import MaskedPatches as MaskedPatches
+from .core.objective import Objective as Objective
+from .core.objective import Pass as Pass
+from .core.objective import Setting as Setting
+from .core.position import Host as Host
+from .core.position import PositionPlan as PositionPlan
+from .core.position import PositionScheme as PositionScheme
+from .core.position import Stage as Stage
+from .core.preprocessing import Preprocessing as Preprocessing
+from .models.encoder import Encoder as Encoder
+from .models.loading import load_backbone as load_backbone
+from .objectives.stacked import MlpHead as MlpHead
+from .workflows.analysis.analyze import analyze as analyze
+from .workflows.analysis.report import write_report as write_report
+from .workflows.evaluate.embed import embed as embed
+from .workflows.evaluate.evaluate import evaluate as evaluate
+from .workflows.evaluate.predict import predict as predict
+from .workflows.export import export_backbone as export_backbone
+from .workflows.inspect import inspect as inspect
+from .workflows.pretrain.pretrain import pretrain as pretrain
+from .workflows.study.study import study as study
+
+__version__: str

@@ -1,0 +1,115 @@
+"""Atomic writes, JSON files and format versions."""
+
+import errno
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from mte.core.errors import UserError
+
+_SCRATCH = ".partial"
+_REMEDIES = {
+    errno.ENOENT: "Its folder has been moved or deleted; put it back",
+    errno.ENAMETOOLONG: "Choose a shorter name",
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some disk space"),
+    **dict.fromkeys((errno.EACCES, errno.EPERM), "Mend the folder's permissions"),
+}
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Explains a failure to write `path`."""
+    try:
+        yield
+    except OSError as error:
+        remedy = _REMEDIES.get(error.errno or 0, "Check the disk, or choose another place")
+        raise UserError(
+            f"Cannot write {path}: {error.strerror or error}. {remedy}, and try again."
+        ) from None
+
+
+@contextmanager
+def staged(destination: Path) -> Iterator[Path]:
+    """A path for a file or a folder, which becomes `destination` once it is whole on the disk."""
+    with writing(destination):
+        target = destination.resolve()
+        # In the nearest folder that exists, so that a failure leaves no new one behind.
+        nearest = next(folder for folder in target.parents if folder.exists())
+        scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=nearest))
+        try:
+            new = scratch / "new" / target.name
+            new.parent.mkdir()
+            yield new
+            for file in filter(Path.is_file, new.parent.rglob("*")):
+                _flush(file, os.O_RDWR)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            _swap(new, target, aside=scratch / "old")
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+    with suppress(OSError):  # not every file system can flush a folder
+        _flush(target.parent, os.O_RDONLY)
+
+
+def is_unfinished_write(name: str) -> bool:
+    """Whether a kill inside `staged` left this behind. The first release put the mark last."""
+    return name.startswith(".") and _SCRATCH in name
+
+
+def write_text(path: Path, text: str) -> None:
+    with staged(path) as new:
+        new.write_text(text, encoding="utf-8")
+
+
+def as_json(values: Mapping[str, Any]) -> str:
+    return json.dumps(values, indent=2, default=str) + "\n"
+
+
+def read_json(path: Path, version: int | None = None) -> dict[str, Any]:
+    """With `version`, the file must be of that format version or of an earlier one."""
+    try:
+        values = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Restore or mend it.") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{path} must hold a JSON object. Restore or mend it.")
+    if version is not None:
+        check_version(values, version, path)
+    return values
+
+
+def check_version(record: Mapping[str, Any], known: int, path: Path) -> None:
+    version = record.get("format_version")
+    if not isinstance(version, int) or version < 1:
+        raise UserError(f"{path} states no format version, so mte did not write it. Restore it.")
+    if version > known:
+        raise UserError(
+            f"{path} is from a newer version of mte: it has format version {version}, and this one "
+            f"reads up to {known}. Upgrade mte-pretrain."
+        )
+
+
+def _flush(path: Path, mode: int) -> None:
+    descriptor = os.open(path, mode)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _swap(new: Path, target: Path, aside: Path) -> None:
+    if not (new.is_dir() and target.is_dir()):
+        new.replace(target)  # which fails where a file would take a folder's place
+        return
+    target.rename(aside)
+    try:
+        new.rename(target)
+    except BaseException:
+        aside.rename(target)
+        raise

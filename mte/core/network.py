@@ -1,0 +1,109 @@
+"""A student or a teacher as an objective sees it: a backbone, a readout and named heads."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from mte.core.backbone import Backbone, PatchMask, Size, Tokens
+from mte.core.errors import UserError, suggest
+from mte.core.readout import GLOBAL, Readout
+
+
+@dataclass(frozen=True)
+class Features:
+    """What a backbone and its readout make of a pass's views, the global ones first."""
+
+    by_output: dict[str, Tensor]  # (tokens, views, batch, dim) for each of the readout's outputs
+    patches: Tensor | None  # (global views, batch, rows * columns, dim), if they were asked for
+    grid: Size
+
+    @property
+    def global_token(self) -> Tensor:
+        """(views, batch, dim)"""
+        return self.by_output[GLOBAL][0]
+
+
+class Network(nn.Module):
+    """Its methods compute in the run's precision, and return float32."""
+
+    def __init__(
+        self, backbone: Backbone, readout: Readout, heads: Mapping[str, nn.Module]
+    ) -> None:
+        super().__init__()
+        self.backbone, self.readout, self.heads = backbone, readout, nn.ModuleDict(heads)
+        self.predictors = nn.ModuleDict()
+        self.mask_token: nn.Parameter | None = None
+        self.learns = True
+        self.autocast: Callable[[], AbstractContextManager[object]] = nullcontext
+
+    def encode(
+        self,
+        views: Tensor,  # (views, batch, channels, height, width)
+        local_views: Tensor | None = None,
+        *,
+        mask: Tensor | None = None,  # (views, batch, patches) bool, true where `views` are hidden
+        need_patches: bool = False,
+    ) -> Features:
+        hidden = None
+        if mask is not None:
+            if self.mask_token is None:
+                raise UserError("Only a student can be masked. Set masks_patches = True for it.")
+            hidden = PatchMask(mask.flatten(0, -2), self.mask_token)
+        with self.computing():
+            by_output, tokens = self._read(views, hidden, need_patches)
+            if local_views is not None:
+                local, _ = self._read(local_views, None, False)
+                by_output = {name: torch.cat([x, local[name]], 1) for name, x in by_output.items()}
+        patches = None
+        if need_patches and tokens.patches is not None:
+            patches = at_least_float32(tokens.patches).unflatten(0, views.shape[:2])
+        return Features(by_output, patches, tokens.grid)
+
+    def project(self, features: Features) -> dict[str, Tensor]:
+        """Each output through its own head and predictor: (views, batch, out)."""
+        outputs = {}
+        with self.computing():
+            for name, tokens in features.by_output.items():
+                if name in self.predictors:
+                    outputs[name] = self.predictors[name](self.heads[name](tokens).unsqueeze(0))
+                elif name in self.heads:
+                    outputs[name] = self.heads[name](tokens)
+        return {name: at_least_float32(output) for name, output in outputs.items()}
+
+    def apply_head(self, name: str, features: Tensor) -> Tensor:
+        if name not in self.heads:
+            raise UserError(
+                f"This network has no head '{name}'. {suggest(name, self.heads)} The student's "
+                "come from extra_heads(), and the teacher holds those in teacher_heads()."
+            )
+        with self.computing():
+            return at_least_float32(self.heads[name](features))
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """The run's precision, and no gradient for a teacher."""
+        with self.autocast(), torch.set_grad_enabled(self.learns and torch.is_grad_enabled()):
+            yield
+
+    def tokens(self, views: Tensor, mask: PatchMask | None, need_patches: bool) -> Tokens:
+        """The backbone's outputs for views of one size, with views and batch as one axis."""
+        return self.backbone.encode(
+            views.flatten(0, 1),
+            extra=self.readout.extra_tokens(),
+            mask=mask,
+            need_patches=need_patches,
+        )
+
+    def _read(
+        self, views: Tensor, mask: PatchMask | None, need_patches: bool
+    ) -> tuple[dict[str, Tensor], Tokens]:
+        tokens = self.tokens(views, mask, need_patches or self.readout.needs_patches)
+        outputs = self.readout(tokens).items()
+        return {k: at_least_float32(x).unflatten(1, views.shape[:2]) for k, x in outputs}, tokens
+
+
+def at_least_float32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))

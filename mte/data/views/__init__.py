@@ -1,0 +1,1 @@
+"""Turns images into views: crops in the workers, and all the rest on the device."""

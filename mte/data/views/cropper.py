@@ -1,0 +1,136 @@
+"""The workers' half of making views: read one pass's images and crop them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import get_worker_info
+
+from mte.core.preprocessing import Preprocessing
+from mte.core.randomness import derive_seed, uniforms
+from mte.data.decoding import decode
+from mte.data.pixels import Pixels, Unreadable, scale_pixels, unit_floats
+from mte.data.sources.base import Source, Stream
+from mte.data.views.config import ViewsConfig
+from mte.data.views.crops import DRAWS_PER_BOX, TINY_SIDE, Crops
+
+_ATTEMPTS = 100  # unreadable images in a row before a place is given up
+
+
+class Job(NamedTuple):
+    step: int
+    places: range
+    indices: list[int]  # of the images for these places; a stream ignores them
+
+
+class Cropped(NamedTuple):
+    # The global views, and the local ones if there are any, each (views, batch, channels, height,
+    # width). Empty if a place found no readable image.
+    crops: list[Tensor]
+    indices: np.ndarray  # of the images that were used
+    unreadable: dict[str, str]
+
+
+class Cropper:
+    def __init__(
+        self,
+        source: Source,
+        views: ViewsConfig,
+        preprocessing: Preprocessing,
+        *,
+        seed: int,
+        reduced_decoding: bool = False,
+        process: int = 0,
+        processes: int = 1,
+    ) -> None:
+        self.source, self.preprocessing, self.seed = source, preprocessing, seed
+        self.process, self.processes = process, processes
+        groups = [
+            (views.global_count, views.image_size, views.global_scale),
+            (views.local_count, views.local_image_size, views.local_scale),
+        ]
+        self.groups = [Crops(*g, views.aspect, views.interpolation) for g in groups if g[0]]
+        self.tiny_views = max(max(group.size) for group in self.groups) <= TINY_SIDE
+        # An image this large still gives its smallest crop about the view's resolution.
+        side = max(max(group.size) / math.sqrt(group.scale[0]) for group in self.groups)
+        self.least_side = math.ceil(side) if reduced_decoding else None
+        self.stream: Iterator[tuple[str, Any]] | None = None
+        self.stream_seed = seed
+
+    def restart_stream(self, step: int) -> None:
+        self.stream, self.stream_seed = None, derive_seed(self.seed, "stream", step)
+
+    def __call__(self, job: Job) -> Cropped:
+        batch, channels = len(job.places), self.preprocessing.channels
+        draws = [
+            uniforms(
+                self.seed, f"crops {number}", job.step, job.places, group.count * DRAWS_PER_BOX
+            ).reshape(batch, group.count, DRAWS_PER_BOX)
+            for number, group in enumerate(self.groups)
+        ]
+        indices, unreadable = np.array(job.indices), dict[str, str]()
+        crops = [_Views(group, batch, channels) for group in self.groups]
+        tiny: dict[Any, dict[int, Pixels]] = defaultdict(dict)
+        for row, (place, index) in enumerate(zip(job.places, job.indices, strict=True)):
+            found = self._read(index, job.step, place, unreadable)
+            if found is None:
+                return Cropped([], indices, unreadable)
+            indices[row], pixels = found
+            pixels = scale_pixels(pixels, self.preprocessing)
+            # The way depends on the image alone, so its views do not depend on its batch.
+            if self.tiny_views and max(pixels.shape[:2]) <= TINY_SIDE:
+                tiny[pixels.shape, pixels.dtype][row] = pixels
+                continue
+            for group, views, numbers in zip(self.groups, crops, draws, strict=True):
+                views.put(row, group.of_image(pixels, numbers[row]))
+        for alike in tiny.values():
+            rows, stack = list(alike), np.array([*alike.values()])
+            for group, views, numbers in zip(self.groups, crops, draws, strict=True):
+                views.put(rows, group.of_tiny_images(stack, numbers[rows]))
+        return Cropped([views.tensor for views in crops], indices, unreadable)
+
+    def _read(
+        self, index: int, step: int, place: int, unreadable: dict[str, str]
+    ) -> tuple[int, Pixels] | None:
+        """The image, or else one drawn for this step and place, which keeps the batch whole."""
+        channels, source = self.preprocessing.channels, self.source
+        for attempt in range(_ATTEMPTS):
+            name = None
+            try:
+                if not isinstance(source, Stream):
+                    return index, source.read(index, channels, self.least_side)
+                name, stored = next(self._stream(source))
+                return index, decode(stored, channels, self.least_side)
+            except Unreadable as error:
+                unreadable[name or source.name(index)] = str(error)
+                index = derive_seed(self.seed, "replacement", step, place, attempt) % len(source)
+        return None
+
+    def _stream(self, source: Stream) -> Iterator[tuple[str, Any]]:
+        if self.stream is None:
+            info = get_worker_info()
+            worker, workers = (info.id, info.num_workers) if info else (0, 1)
+            reader, readers = worker * self.processes + self.process, workers * self.processes
+            self.stream = source.endless(reader, readers, self.stream_seed)
+        return self.stream
+
+
+class _Views:
+    """A batch being filled. It stays uint8 until floats arrive."""
+
+    def __init__(self, group: Crops, batch: int, channels: int) -> None:
+        shape = (group.count, batch, *group.size, channels)
+        self.tensor = torch.empty(shape, dtype=torch.uint8).permute(0, 1, 4, 2, 3)
+
+    def put(self, rows: int | list[int], views: Tensor) -> None:
+        if views.shape == self.tensor.shape:
+            self.tensor = views
+            return
+        if views.dtype != self.tensor.dtype:
+            views = unit_floats(views)
+            self.tensor = unit_floats(self.tensor)
+        self.tensor[:, rows] = views

@@ -1,0 +1,1 @@
+"""All that differs between one process, DDP and ZeRO."""

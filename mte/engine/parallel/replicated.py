@@ -1,0 +1,90 @@
+"""Every process holds the whole model: one device, or Accelerate's DDP on several."""
+
+import warnings
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from mte.core.batch import Batch
+from mte.engine.groups import TrainedParameter
+from mte.engine.parallel.launch import Processes
+from mte.engine.parallel.strategy import Shard, Strategy
+
+
+class Replicated(Strategy):
+    sharded = False
+
+    def __init__(
+        self,
+        model: nn.Module,
+        trained: Sequence[TrainedParameter],
+        optimizer: Optimizer,
+        processes: Processes,
+    ) -> None:
+        super().__init__(trained, optimizer, processes.device)
+        self._parameters = [entry.parameter for entry in trained]
+        self.shards = [Shard(range(p.numel()), p) for p in self._parameters]
+        self._model = model if processes.count == 1 else _distribute(model, processes)
+
+    def accumulate(
+        self, batch: Batch, progress: float, weight: Tensor | float, last: bool
+    ) -> Tensor:
+        ddp = self._model if isinstance(self._model, DistributedDataParallel) else None
+        with nullcontext() if last or ddp is None else ddp.no_sync():
+            loss = self._model(batch=batch, progress=progress)
+            (weight * (loss if ddp is None else _Reach.apply(loss, *self._parameters))).backward()
+        return loss.detach()
+
+    def gradients(self) -> list[Tensor]:
+        gradients = []
+        for parameter in self._parameters:
+            # An unused tensor steps with a zero gradient, as it must within ZeRO's flat shards.
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(parameter.grad)
+        return gradients
+
+    def step(self) -> None:
+        self.optimizer.step()
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def close(self) -> None:
+        del self._model  # DDP's hooks go with it
+
+
+class _Reach(torch.autograd.Function):
+    """Leads the backward pass to every parameter, since DDP would wait for one that is unused."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.count = len(parameters)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, *[None] * ctx.count
+
+
+def _distribute(model: nn.Module, processes: Processes) -> nn.Module:
+    from accelerate import Accelerator, DistributedDataParallelKwargs
+
+    # Buffers agree by construction, and a broadcast would only hide it if they did not.
+    options = DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)
+    accelerator = Accelerator(
+        cpu=processes.device.type == "cpu",
+        mixed_precision="no",
+        dynamo_backend="no",
+        kwargs_handlers=[options],
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`broadcast_buffers`")  # Accelerate has no other name
+        prepared = accelerator.prepare_model(model, device_placement=False)
+    if not isinstance(prepared, DistributedDataParallel):
+        raise RuntimeError(f"Accelerate did not set up DDP for {processes.count} processes.")
+    return prepared

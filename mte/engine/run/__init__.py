@@ -1,0 +1,1 @@
+"""A run's folder, with its checkpoints and metrics."""

@@ -1,0 +1,163 @@
+"""A run's folder: who may write to it, and whether a command may continue what it holds."""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+from torch import OutOfMemoryError
+
+from mte.core.errors import UserError
+from mte.core.files import as_json, is_unfinished_write, read_json, write_text, writing
+from mte.core.identity import Identity
+from mte.core.overrides import to_yaml
+from mte.engine.parallel.launch import abandon_processes, on_all, on_main
+from mte.engine.run.metrics import read_records
+
+FORMAT_VERSION = 1
+MANIFEST = "run.json"
+_LITTER = {".lock", ".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
+_ELSEWHERE = "choose another --out"
+
+
+class RunFolder:
+    """Entered by all processes; only the main one writes.
+
+    `config` is the recipe as plain values. A folder is continued only with the same `identity`.
+    """
+
+    def __init__(self, path: str | Path, config: Mapping[str, Any], identity: Identity) -> None:
+        self.path = Path(path)
+        self.metrics = self.path / "metrics.jsonl"
+        self.tensorboard = self.path / "tensorboard"
+        self.checkpoints = self.path / "checkpoints"
+        self._manifest = self.path / MANIFEST
+        self._pid = self.path / "pid"
+        self._config = config
+        self._identity = identity
+        self._lock: FileLock | None = None
+        self._new = False
+        self._made: list[Path] = []
+
+    def __enter__(self) -> Self:
+        try:
+            on_main(self._claim)
+            on_all(self._check_shared)
+        except BaseException:
+            self._release(failed=True)
+            raise
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is not None:
+            abandon_processes()
+        self._release(failed=error is not None, too_large=isinstance(error, OutOfMemoryError))
+
+    def check(self) -> bool:
+        """Whether the folder holds this very run. Refuses anything else, and changes nothing."""
+        try:
+            names = sorted(entry.name for entry in self.path.iterdir())
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            raise UserError(
+                f"{self.path} cannot hold a run ({error.strerror}); {_ELSEWHERE}."
+            ) from None
+        if self._manifest.name in names:
+            self._check_identity()
+            return True
+        if others := [n for n in names if n not in _LITTER and not is_unfinished_write(n)]:
+            raise UserError(
+                f"{self.path} is not a run, and already holds {others[0]!r}. Nothing was changed; "
+                f"{_ELSEWHERE}, new or empty."
+            )
+        return False
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        return read_records(self.metrics)
+
+    def has_checkpoint(self) -> bool:
+        return any(self.checkpoints.glob("*.safetensors"))
+
+    def read_summary(self) -> dict[str, Any]:
+        """Empty unless the run has finished."""
+        try:
+            return json.loads((self.path / "summary.json").read_bytes())
+        except (OSError, ValueError):
+            return {}
+
+    def write_summary(self, summary: Mapping[str, Any]) -> None:
+        """Does nothing except on the main process, and waits for no other."""
+        if self._lock is not None:
+            write_text(self.path / "summary.json", _versioned(summary))
+
+    def _claim(self) -> None:
+        self.check()
+        lock = FileLock(self.path / ".lock", blocking=False)
+        with writing(self.path):
+            made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except Timeout:
+                raise UserError(
+                    f"Another run is writing to {self.path}. Let it finish, stop it, or "
+                    f"{_ELSEWHERE}. Several processes share one run only when `accelerate launch` "
+                    "or `torchrun` starts them."
+                ) from None
+        self._lock, self._made = lock, made
+        self._new = not self.check()  # again, now that nobody else can change it
+        if self._new:
+            write_text(self._manifest, _versioned(self._identity.record()))
+        write_text(self.path / "config.yaml", to_yaml(self._config))
+        write_text(self._pid, f"{os.getpid()}\n")
+
+    def _check_shared(self) -> None:
+        with suppress(OSError):
+            os.listdir(self.path.parent)  # makes NFS forget that the folder was once missing
+        if not self.check():
+            raise UserError(
+                f"Not every process can see {self.path}. Put --out on a file system that all the "
+                "machines share."
+            )
+
+    def _check_identity(self) -> None:
+        stored = read_json(self._manifest, FORMAT_VERSION).get("identity")
+        if not isinstance(stored, dict):
+            raise UserError(f"{self._manifest} is not from a run. Restore it, or {_ELSEWHERE}.")
+        self._identity.check(stored, f"{self.path} holds a different run")
+
+    def _release(self, failed: bool, too_large: bool = False) -> None:
+        if self._lock is None:
+            return
+        # A run that fails before its first step leaves nothing in the way of the mended command.
+        # Memory peaks only in the second, once the optimiser's moments exist.
+        unstarted = not self.read_metrics() or (too_large and not self.has_checkpoint())
+        undo = failed and self._new and unstarted
+        with suppress(OSError):
+            self._pid.unlink(missing_ok=True)
+            if undo:
+                shutil.rmtree(self.tensorboard, ignore_errors=True)
+                for path in (self.metrics, self.path / "config.yaml", self._manifest):
+                    path.unlink(missing_ok=True)
+        self._lock.release()
+        self._lock = None
+        if undo:
+            with suppress(OSError):
+                (self.path / ".lock").unlink(missing_ok=True)
+                for folder in self._made:
+                    folder.rmdir()
+
+
+def _versioned(values: Mapping[str, Any]) -> str:
+    return as_json({"format_version": FORMAT_VERSION, **values})

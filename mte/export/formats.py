@@ -1,0 +1,70 @@
+"""What a format must provide. It gets an encoder in eval mode, with its tables at its size."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from mte.backbones.vit import VisionTransformer
+from mte.models.encoder import Encoder
+
+
+def why_not_a_stock_vit(encoder: Encoder) -> str | None:
+    config = encoder.spec.backbone
+    if not isinstance(encoder.backbone, VisionTransformer):
+        return f"the architecture '{config.name}'"
+    if config.stem != "linear":
+        return "a convolutional stem"
+    if encoder.backbone.added_table(encoder.preprocessing.image_size) is None:
+        return f"the position scheme {','.join(config.position)}"
+    return None
+
+
+def stock_vit_tensors(encoder: Encoder) -> dict[str, Tensor]:
+    """Under timm's names, with whatever the schemes add to the input as `pos_embed`."""
+    assert isinstance(encoder.backbone, VisionTransformer)
+    table = encoder.backbone.added_table(encoder.preprocessing.image_size)
+    assert table is not None
+    tensors = encoder.backbone.state_dict().items()
+    return {k: v for k, v in tensors if not k.startswith("position.")} | {"pos_embed": table}
+
+
+def antialiases(encoder: Encoder) -> bool:
+    """How its position table is resized."""
+    return any(options.get("antialias") for options in encoder.spec.position.values())
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Code that is both printed for the user and run to check the export."""
+
+    imports: str
+    load: str  # defines `model`
+    run: str  # defines `features` from `images`, a normalised float32 array
+
+
+class Format(ABC):
+    name: str
+    requires: tuple[str, ...] = ()  # modules, which the extra of this format's name installs
+
+    def obstacle(self, encoder: Encoder) -> str | None:
+        """What about `encoder` this format cannot express."""
+        return None
+
+    @abstractmethod
+    def write(self, encoder: Encoder, folder: Path, record: Mapping[str, Any]) -> dict[str, Any]:
+        """Write the weights into `folder`, and return the format's own part of config.json."""
+
+    @abstractmethod
+    def usage(self, encoder: Encoder, path: Path) -> Usage:
+        """For the exported folder, or for a graph's own file."""
+
+
+class GraphFormat(Format):
+    """One file, `model.NAME`, that holds the record and so can stand alone."""
+
+    @abstractmethod
+    def holds_record(self, path: Path) -> bool: ...

@@ -1,0 +1,1 @@
+"""A MODEL becomes an `Encoder`."""

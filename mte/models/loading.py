@@ -1,0 +1,154 @@
+"""One strict loader behind every MODEL and `backbone.weights`."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from mte.backbones.config import VIT, VIT_KEYS, BackboneConfig
+from mte.backbones.sizes import show_size
+from mte.core.backbone import Size
+from mte.core.errors import UserError
+from mte.core.overrides import merge
+from mte.core.position import Variance
+from mte.core.preprocessing import Preprocessing
+from mte.models.building import BackboneSpec, build_backbone, resolved_spec
+from mte.models.encoder import Encoder, resize_encoder
+from mte.models.locating import open_model
+from mte.models.weights.channels import adapt_channels
+from mte.models.weights.foreign import Loading
+from mte.models.weights.options import ModelOptions, parse_size, split_options
+from mte.models.weights.strict import load_strictly
+
+logger = logging.getLogger(__name__)
+
+
+def load_backbone(
+    model: str | os.PathLike[str], *, image_size: int | str | Size | None = None
+) -> Encoder:
+    """The backbone that `model` names, on the CPU and in eval mode.
+
+    `model` is a run folder, an exported folder, a weights file, `timm:NAME` or `hf:OWNER/NAME`,
+    and may end in options such as `#heads=12`. `image_size` sets the size that `preprocess` gives,
+    and fits the position tables to it.
+    """
+    location, options = split_options(os.fspath(model))
+    size = None if image_size is None else parse_size(image_size)
+    encoder, notes = _open(location, options, {})
+    encoder = _resized(encoder, size, options.variance, notes)
+    logger.info(_account(location, encoder, notes))
+    return encoder.eval()
+
+
+def starting_backbone(
+    backbone: BackboneConfig,
+    position: Mapping[str, Mapping[str, Any]],
+    image_size: Size | None,
+    channels: Callable[[Preprocessing], int],
+    seed: int,
+) -> Encoder:
+    """The encoder that `backbone.weights` names, made ready for a run, in training mode.
+
+    `channels` gives the data's channel count from the weights' preprocessing, which the result
+    keeps even if that count differs.
+    """
+    assert backbone.weights is not None
+    location, options = split_options(backbone.weights)
+    stated = backbone.model_dump(exclude_unset=True, exclude={"weights", "drop_path"})
+    encoder, notes = _open(location, options, stated)
+    old = encoder.spec
+    arguments = {} if old.backbone.name == VIT else old.backbone.args | backbone.args
+    applied = {"weights": backbone.weights, "drop_path": backbone.drop_path, "args": arguments}
+    update = {
+        "backbone": old.backbone.model_copy(update=applied),
+        "position": merge(old.position, position),
+        "channels": channels(encoder.preprocessing),
+    }
+    spec = resolved_spec(old.model_copy(update=update))
+    if spec.position != old.position:
+        logger.warning(f"{location} had the position options {old.position}, not {spec.position}.")
+    if spec.channels != old.channels:
+        notes.append(f"adapted the first layer from {old.channels} to {spec.channels} channels")
+    encoder = _resized(_rebuilt(encoder, spec, seed, location), image_size, options.variance, notes)
+    logger.info(_account(location, encoder, notes))
+    return encoder.train()
+
+
+def _open(
+    location: str, options: ModelOptions, recipe_keys: Mapping[str, Any]
+) -> tuple[Encoder, list[str]]:
+    # Null and empty keys ask for the usual, which is what the weights have.
+    given = {k: v for k, v in recipe_keys.items() if v not in (None, ()) or k == "layer_scale"}
+    loading = Loading(location)
+    encoder = open_model(loading, options, given | options.backbone_keys())
+    _refuse_contradictions(encoder.spec, options.backbone_keys(), "#", location)
+    _refuse_contradictions(encoder.spec, given, "backbone.", location)
+    encoder.preprocessing = options.normalising(encoder.preprocessing)
+    return encoder, loading.notes
+
+
+def _refuse_contradictions(
+    spec: BackboneSpec, stated: Mapping[str, Any], prefix: str, source: str
+) -> None:
+    """The weights settle the architecture. A key may repeat it, but not change it."""
+    wanted = {key: value for key, value in stated.items() if key != "args"}
+    if wanted.get("name", VIT) != VIT and spec.backbone.name == VIT:
+        named = BackboneConfig(name=stated["name"], args=stated.get("args", {}))
+        meant = resolved_spec(BackboneSpec(backbone=named, image_size=spec.image_size)).backbone
+        agrees = all(_same(key, getattr(meant, key), spec.backbone) for key in ("name", *VIT_KEYS))
+        wanted |= {"name": VIT} if agrees else {}
+    if differing := [key for key in wanted if not _same(key, wanted[key], spec.backbone)]:
+        asked = ", ".join(f"{prefix}{key}={_show(wanted[key])}" for key in differing)
+        has = ", ".join(f"{key}={_show(getattr(spec.backbone, key))}" for key in differing)
+        raise UserError(
+            f"{asked} contradicts {source}, which has {has}. The weights settle the architecture: "
+            f"remove {'that setting' if len(differing) == 1 else 'those settings'}, or choose "
+            "other weights."
+        )
+
+
+def _same(key: str, value: Any, config: BackboneConfig) -> bool:
+    if key == "layer_scale":  # its value is only where the gains started
+        return (value is None) == (config.layer_scale is None)
+    if key == "name":
+        return value == config.name or value.partition(".")[0] == config.name
+    return bool(value == getattr(config, key))
+
+
+def _show(value: Any) -> str:
+    return ",".join(value) if isinstance(value, tuple) else "null" if value is None else str(value)
+
+
+def _rebuilt(encoder: Encoder, spec: BackboneSpec, seed: int, source: str) -> Encoder:
+    backbone, tensors = build_backbone(spec, seed), encoder.backbone.state_dict()
+    for name, new in backbone.state_dict().items():
+        old = tensors.get(name, new)
+        if old.ndim == 4 and old.shape[1] == encoder.spec.channels != new.shape[1]:
+            tensors[name] = adapt_channels(old, spec.channels)
+    load_strictly(backbone, tensors, source)
+    return Encoder(backbone, spec, encoder.preprocessing)
+
+
+def _resized(encoder: Encoder, size: Size | None, variance: Variance, notes: list[str]) -> Encoder:
+    if size is None and variance == "off":
+        return encoder
+    size, old = size or encoder.preprocessing.image_size, encoder.spec.image_size
+    if size != old:
+        correction = "" if variance == "off" else f" with the {variance} variance correction"
+        notes.append(f"resized from {show_size(old)}{correction}")
+    elif variance != "off":
+        logger.warning(f"#variance changes nothing, as the image size stays {show_size(old)}.")
+    return resize_encoder(encoder, size, variance)
+
+
+def _account(source: str, encoder: Encoder, notes: list[str]) -> str:
+    config = encoder.spec.backbone
+    shape = config.name
+    if config.name == VIT:
+        shape = (
+            f"ViT (depth {config.depth}, width {config.dim}, heads {config.heads}, "
+            f"patch {config.patch_size}, position {','.join(config.position)})"
+        )
+    count = sum(parameter.numel() for parameter in encoder.parameters())
+    size = show_size(encoder.preprocessing.image_size)
+    return "; ".join([f"Loaded {source}: {shape}, {count:,} parameters, size {size}", *notes]) + "."

@@ -1,0 +1,1 @@
+"""Finds and reads recipes, and brings stored settings up to date."""

@@ -1,0 +1,1 @@
+"""`mte analyze` and `mte report`, which read a run back."""

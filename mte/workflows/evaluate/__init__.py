@@ -1,0 +1,1 @@
+"""`mte eval`, `mte embed` and `mte predict`."""

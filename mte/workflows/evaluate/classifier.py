@@ -1,0 +1,81 @@
+"""Stores a classifier in a folder: its description, its head, and `backbone/`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from mte.core.config import Config, parse_config
+from mte.core.errors import UserError
+from mte.core.files import as_json, read_json, staged, write_text
+from mte.core.preprocessing import Preprocessing
+from mte.evaluation.heads import Head
+from mte.models.encoder import Encoder, read_encoder
+from mte.models.fitting import PIXELS, pixel_encoder
+from mte.models.weights.files import read_weights_file, write_tensors
+
+FORMAT_VERSION = 1
+FILES = DESCRIPTION, HEAD, BACKBONE = "classifier.json", "classifier.safetensors", "backbone"
+
+
+class _Description(Config):
+    format_version: int
+    classes: tuple[str, ...]
+    features: str
+    pixels: bool  # there is no backbone
+    preprocessing: Preprocessing
+    digest: str  # of the backbone that the head was trained on
+
+
+@dataclass(frozen=True)
+class SavedClassifier:
+    encoder: Encoder
+    head: Head
+    classes: tuple[str, ...]
+
+    def save(self, folder: Path) -> None:
+        """The description comes last, so a folder that has one is whole."""
+        if self.encoder.name != PIXELS:
+            self.encoder.save(folder / BACKBONE)
+        with staged(folder / HEAD) as path:
+            write_tensors(path, {"weight": self.head.weight, "bias": self.head.bias})
+        description = _Description(
+            format_version=FORMAT_VERSION,
+            classes=self.classes,
+            features=self.head.features,
+            pixels=self.encoder.name == PIXELS,
+            preprocessing=self.encoder.preprocessing,
+            digest=self.encoder.digest(),
+        )
+        write_text(folder / DESCRIPTION, as_json(description.model_dump(mode="json")))
+
+
+def read_classifier(folder: Path) -> SavedClassifier:
+    description = _read_description(folder / DESCRIPTION)
+    preprocessing = description.preprocessing
+    if description.pixels:
+        encoder = pixel_encoder(preprocessing)
+    else:
+        encoder = read_encoder(folder / BACKBONE).replace(preprocessing=preprocessing)
+    tensors = read_weights_file(folder / HEAD)
+    head_fits = set(tensors) == {"weight", "bias"} and len(tensors["bias"]) == len(
+        description.classes
+    )
+    if not head_fits or encoder.digest() != description.digest:
+        raise UserError(
+            f"In {folder}, {DESCRIPTION}, {HEAD} and {BACKBONE}/ do not belong together. "
+            "Copy the whole folder again."
+        )
+    head = Head(description.features, tensors["weight"], tensors["bias"])
+    return SavedClassifier(encoder, head, description.classes)
+
+
+def _read_description(path: Path) -> _Description:
+    if not path.is_file():
+        raise UserError(
+            f"There is no classifier in {path.parent}. Give the --out folder of `mte eval linear` "
+            "or `mte eval finetune`."
+        )
+    values = read_json(path, FORMAT_VERSION)
+    try:
+        return parse_config(_Description, values)
+    except UserError as error:
+        raise UserError(f"{path} is not as it was saved. Restore it.\n{error}") from None

@@ -1,0 +1,173 @@
+"""`mte eval`: one protocol on a model and, for comparison, on a baseline."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mte.core.config import parse_config
+from mte.core.errors import UserError, suggest
+from mte.core.files import as_json, write_text
+from mte.core.overrides import Overrides, parse_overrides
+from mte.data.sources import open_source
+from mte.engine.parallel.launch import on_main, start_processes
+from mte.evaluation.classification import Classification, KnnConfig, evaluate_knn
+from mte.evaluation.linear import LinearConfig, evaluate_linear
+from mte.evaluation.patch_probe import evaluate_segmentation
+from mte.evaluation.segmentation import Segmentation, SegmentConfig
+from mte.evaluation.task import EvaluationConfig, Outcome, Task
+from mte.models.encoder import Encoder
+from mte.models.fitting import PIXELS, load_for_images
+from mte.recipe.history import Origin, default_values
+from mte.recipe.loading import origin_of_run
+from mte.workflows.evaluate import classifier, results
+from mte.workflows.evaluate.finetune import FinetuneConfig, finetune, read_finetune_config
+
+logger = logging.getLogger(__name__)
+
+_CONFIGS: dict[str, type[EvaluationConfig]] = {
+    "knn": KnnConfig,
+    "linear": LinearConfig,
+    "finetune": FinetuneConfig,
+    "segment": SegmentConfig,
+}
+_FROZEN: dict[str, Callable[..., Outcome]] = {
+    "knn": evaluate_knn,
+    "linear": evaluate_linear,
+    "segment": evaluate_segmentation,
+}
+
+
+@dataclass(frozen=True)
+class _Evaluated:
+    encoder: Encoder  # after fine-tuning, with the new weights
+    outcome: Outcome
+    folder: Path | None
+
+
+def evaluate(
+    protocol: str,
+    model: str | os.PathLike[str],
+    overrides: Overrides = (),
+    *,
+    train: Any,
+    test: Any,
+    image_size: int | tuple[int, int] | None = None,
+    baseline: str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """Score MODEL by `knn`, `linear`, `finetune` or `segment`, and return what `--json` prints.
+
+    `train` and `test` are each a SOURCE or a torch `Dataset`. Under a launcher, all processes
+    call this and all get the result.
+    """
+    root = None if out is None else Path(out).expanduser()
+    origin = origin_of_run(root)
+    if protocol != "finetune" and root is not None:
+        origin = Origin.stored_in(root / results.RESULTS)
+    config = _read_config(protocol, overrides, origin)
+    names = [os.fspath(name) for name in (model, baseline) if name is not None]
+    if PIXELS in names and protocol in ("finetune", "segment"):
+        raise UserError(
+            f"`pixels` has no weights to tune and no patches, so `{protocol}` cannot take it. For "
+            "a model that has learnt nothing, write random: before a MODEL."
+        )
+    processes = start_processes(config.device)
+    task = _open_task(train, test, config)
+    encoders = [
+        load_for_images(
+            name, task.train, config.data, image_size, seed=config.seed, estimate_range=True
+        )
+        for name in names
+    ]
+    digests = dict(zip(("MODEL", "--baseline"), map(Encoder.digest, encoders), strict=False))
+    # A fine-tuning run's own folder also guards its recipe.
+    identity = origin.identity(config, {"protocol": protocol} | digests | task.fingerprint())
+    folders: list[Path | None] = [None, None]
+    if root is not None:
+        written = _written(protocol, baseline is not None)
+        on_main(lambda: results.check_folder(root, identity, written))
+        folders = [root, root / results.BASELINE]
+
+    evaluated = []
+    for encoder, folder in zip(encoders, folders, strict=False):
+        logger.info("Evaluating %s at %d×%d", encoder.name, *encoder.preprocessing.image_size)
+        if isinstance(config, FinetuneConfig) and isinstance(task, Classification):
+            encoder, outcome = finetune(encoder, task, config, folder, train, origin)
+        else:
+            outcome = _FROZEN[protocol](encoder.to(processes.device), task, config)
+        encoder.cpu()
+        for split, excluded in outcome.excluded.items():
+            results.report_exclusions(excluded, f"--{split}")
+        evaluated.append(_Evaluated(encoder, outcome, folder))
+
+    result = {"format_version": results.FORMAT_VERSION, "protocol": protocol, "metric": task.metric}
+    result |= _describe(evaluated[0], task)
+    if baseline is not None:
+        result["baseline"] = _describe(evaluated[1], task)
+        result["difference"] = _difference(evaluated[0].outcome, evaluated[1].outcome, task)
+    on_main(lambda: _save(evaluated, task, result | identity.record()))
+    return result
+
+
+def _read_config(protocol: str, overrides: Overrides, origin: Origin) -> EvaluationConfig:
+    if protocol not in _CONFIGS:
+        raise UserError(f"There is no protocol '{protocol}'. {suggest(protocol, _CONFIGS)}")
+    if protocol == "finetune":
+        return read_finetune_config(overrides, origin)
+    values = parse_overrides(overrides, config_type := _CONFIGS[protocol])
+    return parse_config(config_type, origin.beneath(values, default_values(config_type)))
+
+
+def _open_task(train: Any, test: Any, config: EvaluationConfig) -> Task:
+    if isinstance(config, SegmentConfig):
+        return Segmentation(train, test, config)
+    return Classification(open_source(train, config.data), open_source(test, config.data), config)
+
+
+def _written(protocol: str, has_baseline: bool) -> list[str]:
+    if protocol == "finetune":
+        return []  # its folder is a run's, which checks itself
+    saved = classifier.FILES if protocol == "linear" else ()
+    return [results.PREDICTIONS, *saved, *[results.BASELINE] * has_baseline]
+
+
+def _describe(evaluated: _Evaluated, task: Task) -> dict[str, Any]:
+    outcome = evaluated.outcome
+    return {
+        "model": evaluated.encoder.name,
+        "image_size": list(evaluated.encoder.preprocessing.image_size),
+        "n_train": outcome.n_train,
+        "n_test": len(outcome.indices),
+        **task.scores(outcome.answers, outcome.indices),
+        **outcome.details,
+        "excluded": outcome.excluded,
+    }
+
+
+def _difference(outcome: Outcome, baseline: Outcome, task: Task) -> dict[str, Any]:
+    """On the test images that both models could read."""
+    indices, own, other = np.intersect1d(outcome.indices, baseline.indices, return_indices=True)
+    return task.difference(outcome.answers[own], baseline.answers[other], indices)
+
+
+def _save(evaluated: list[_Evaluated], task: Task, stored: dict[str, Any]) -> None:
+    if evaluated[0].folder is None:
+        return
+    # First, because it marks the folder as this evaluation's if the rest is interrupted.
+    write_text(evaluated[0].folder / results.RESULTS, as_json(stored))
+    for each in evaluated:
+        outcome, folder = each.outcome, each.folder
+        assert folder is not None
+        paths = {"path": [task.test.name(place) for place in outcome.indices.tolist()]}
+        table = paths | task.table(outcome.answers, outcome.indices)
+        results.write_csv(folder / results.PREDICTIONS, table)
+        if outcome.head is not None:
+            # Classes that only --test has come last, and a head need not have rows for them.
+            classes = task.classes[: len(outcome.head.bias)]
+            classifier.SavedClassifier(each.encoder, outcome.head, classes).save(folder)
+    logger.info("The results are in %s", evaluated[0].folder)

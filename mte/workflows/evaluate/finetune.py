@@ -1,0 +1,156 @@
+"""Fine-tuning: a supervised recipe for the one training loop, then one pass over the test set."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from mte.core.backbone import Size
+from mte.core.collectives import barrier, gather_objects, process_count
+from mte.core.config import Operational, flatten, parse_config
+from mte.core.errors import UserError, suggest
+from mte.core.overrides import Overrides, merge, parse_overrides
+from mte.engine.parallel.launch import start_processes
+from mte.evaluation.classification import Classification, evaluate_head
+from mte.evaluation.features import readable_images
+from mte.evaluation.heads import LAST, Head
+from mte.evaluation.task import EvaluationConfig, Outcome, named_exclusions
+from mte.models.building import build_backbone
+from mte.models.encoder import Encoder
+from mte.models.fitting import RANDOM
+from mte.recipe.history import Origin, default_values
+from mte.recipe.loading import Recipe, load_recipe
+from mte.workflows.pretrain.training import train_recipe
+
+logger = logging.getLogger(__name__)
+
+_RECIPES = {"published": "finetune", "small": "finetune_small"}
+_SMALL_SIDE = 64
+_FEWEST_STEPS_PER_EPOCH = 8
+_PIXELS_PER_PASS = 64 * 224**2
+
+# Recipe keys that the command line itself settles, and what to use instead.
+_SETTLED = {
+    "views.size": "Use --image-size.",
+    "train.device": "Use device=cpu.",
+    "objective.name": "Fine-tuning is supervised.",
+    "backbone": "MODEL gives the architecture; only backbone.drop_path may change.",
+    "position": "MODEL gives the architecture.",
+}
+
+
+class Stopped(UserError):
+    """A signal ended the run early."""
+
+
+class FinetuneConfig(EvaluationConfig):
+    preset: Literal["auto", "published", "small"] = "auto"  # auto: small up to 64 pixels
+    # The keys given for the recipe. The run's folder decides which may change on resuming.
+    changes: Annotated[dict[str, Any], Operational] = Field(default_factory=dict, exclude=True)
+
+
+def read_finetune_config(overrides: Overrides, origin: Origin) -> FinetuneConfig:
+    """Takes the keys of every evaluation, and those of a recipe."""
+    changes = parse_overrides(overrides, Recipe)
+    own = FinetuneConfig.model_fields.keys() - {"changes"}
+    values = {key: value for key, value in changes.items() if key in own}
+    changes = {key: value for key, value in changes.items() if key not in own - {"seed", "data"}}
+    for key in flatten(changes).keys() - {"backbone.drop_path"}:
+        if remedy := _SETTLED.get(key) or _SETTLED.get(key.partition(".")[0]):
+            raise UserError(f"Fine-tuning does not take '{key}'. {remedy}")
+        if (section := key.partition(".")[0]) not in Recipe.model_fields:
+            raise UserError(
+                f"Unknown key '{key}'. {suggest(section, own | set(Recipe.model_fields))}"
+            )
+    load_recipe(_RECIPES["published"], changes)  # a mistake is refused before any data is read
+    values = origin.beneath(values, default_values(FinetuneConfig))
+    return parse_config(FinetuneConfig, values | {"changes": changes})
+
+
+def finetune(
+    encoder: Encoder,
+    task: Classification,
+    config: FinetuneConfig,
+    out: Path | None,
+    train: Any,
+    origin: Origin,
+) -> tuple[Encoder, Outcome]:
+    """Train in `out`, or continue there. `train` is the SOURCE, for the run's own record."""
+    device = start_processes(config.device).device
+    # Training would put another image in an unreadable one's place, so those are found first.
+    readable = readable_images(encoder.to(device), task.train, config)
+    source = task.train.subset(readable.indices) if readable.excluded else task.train
+    recipe = _recipe(encoder, len(source), config, train, origin)
+    start = _with_drop_path(encoder, recipe.backbone.drop_path)
+    with _run_folder(out) as folder:
+        run = train_recipe(recipe, folder, start=start, source=source)
+    if not run.summary["finished"]:
+        remedy = "The same command continues it." if out else "Give --out to be able to continue."
+        raise Stopped(f"Fine-tuning was stopped, so there is no score. {remedy}")
+    linear = run.learner.student.heads["global"].state_dict()
+    head = Head(LAST, linear["weight"][0].cpu(), linear["bias"][0].cpu())
+    tuned = start.replace(backbone=run.encoder.backbone)
+    details = {"steps": run.summary["steps"], "batch_size": recipe.train.batch_size}
+    excluded = named_exclusions(task.train, readable)
+    return tuned, evaluate_head(
+        tuned.to(device), head, task, config, excluded=excluded, details=details
+    )
+
+
+def _recipe(
+    encoder: Encoder, images: int, config: FinetuneConfig, train: Any, origin: Origin
+) -> Recipe:
+    size = encoder.preprocessing.image_size
+    by_size = "small" if max(size) <= _SMALL_SIDE else "published"
+    name = _RECIPES[by_size if config.preset == "auto" else config.preset]
+    derived: dict[str, Any] = {
+        "data": {"train": train},
+        "views": {"size": size},
+        "backbone": {"weights": encoder.name},
+        "train": {"device": config.device} | _batch(load_recipe(name, (), origin), images, size),
+    }
+    if encoder.name.startswith(RANDOM):
+        # Layer decay protects what was learnt, and here would only handicap the baseline.
+        derived["optimizer"] = {"layer_decay": 1.0}
+        derived["backbone"] = encoder.spec.backbone.model_dump(
+            exclude={"weights", "drop_path"}, exclude_unset=True
+        )
+        derived["position"] = encoder.spec.position
+    recipe = load_recipe(name, merge(derived, config.changes), origin)
+    logger.info("Fine-tuning by the recipe %s, in batches of %d", name, recipe.train.batch_size)
+    return recipe
+
+
+def _batch(recipe: Recipe, images: int, size: Size) -> dict[str, int]:
+    """The recipe's batch, halved until an epoch has a few steps, in passes that fit a device."""
+    batch = recipe.train.batch_size
+    while batch > 8 and batch * _FEWEST_STEPS_PER_EPOCH > images:
+        batch //= 2
+    per_process = max(1, min(batch, images) // process_count())
+    return {
+        "batch_size": per_process * process_count(),
+        "device_batch_size": max(2, _PIXELS_PER_PASS // (size[0] * size[1])),
+    }
+
+
+def _with_drop_path(encoder: Encoder, drop_path: float) -> Encoder:
+    architecture = encoder.spec.backbone.model_copy(update={"drop_path": drop_path})
+    spec = encoder.spec.model_copy(update={"backbone": architecture})
+    backbone = build_backbone(spec)
+    backbone.load_state_dict(encoder.backbone.state_dict())
+    return encoder.replace(backbone=backbone, spec=spec)
+
+
+@contextmanager
+def _run_folder(out: Path | None) -> Iterator[Path]:
+    if out is not None:
+        yield out
+        return
+    logger.info("Without --out, this run cannot be continued and its weights are not kept.")
+    with tempfile.TemporaryDirectory(prefix="mte-finetune-") as own:
+        yield Path(gather_objects(own)[0])
+        barrier()

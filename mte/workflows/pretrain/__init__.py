@@ -1,0 +1,1 @@
+"""`mte pretrain`: a recipe is assembled, then trained or only planned."""

@@ -1,0 +1,228 @@
+"""Builds all that a recipe describes, and refuses what cannot work. Writes nothing."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+
+from mte.core.backbone import Backbone
+from mte.core.batch import BatchSplit
+from mte.core.errors import UserError
+from mte.core.preprocessing import Preprocessing
+from mte.data.labels import require_labels
+from mte.data.loader import TrainLoader
+from mte.data.scaling import fit_preprocessing
+from mte.data.sources import Source, open_source
+from mte.data.views.variance import variance_warning
+from mte.engine.config import split_batch
+from mte.engine.parallel.launch import Processes
+from mte.evaluation.monitor import KnnMonitor
+from mte.learner.learner import ObjectiveLearner, build_learner, check_pairing
+from mte.learner.teachers import FrozenTeacher
+from mte.models.building import BackboneSpec, build_backbone
+from mte.models.encoder import Encoder, resize_encoder
+from mte.models.loading import load_backbone, starting_backbone
+from mte.objectives import find_objective
+from mte.recipe.loading import Recipe
+
+logger = logging.getLogger(__name__)
+
+_USUAL_CHANNELS, _USUAL_CLASSES = 3, 1000
+
+
+@dataclass(frozen=True)
+class Assembly:
+    recipe: Recipe
+    source: Source
+    start: Encoder  # holds the student's backbone
+    frozen_teacher: Encoder | None
+    learner: ObjectiveLearner
+    split: BatchSplit
+    loader: TrainLoader
+    total_steps: int
+    knn: KnnMonitor | None
+
+
+def assemble(
+    recipe: Recipe, processes: Processes, start: Encoder | None = None, source: Source | None = None
+) -> Assembly:
+    """`start` stands in for the recipe's backbone, and `source` for its `data.train`."""
+    split = split_batch(recipe.train, processes.count)
+    _check_objective(recipe)
+    draft = None
+    if start is None and recipe.backbone.weights is None:
+        # Built before any data is read, so that an impossible recipe fails at once.
+        draft = _new_backbone(recipe, _USUAL_CHANNELS)
+    source = _training_source(recipe) if source is None else source
+    start = _starting_encoder(recipe, source, draft) if start is None else start
+    _check_backbone(recipe, start.backbone)
+    classes = None if source.classes is None else len(source.classes)
+    teacher = _frozen_teacher(recipe)
+    learner = _new_learner(recipe, start, teacher, classes)
+    _check_batch(learner, split)
+    if warning := variance_warning(recipe.views, start.preprocessing, source):
+        logger.warning(warning)
+
+    loader = TrainLoader(
+        source,
+        recipe.views,
+        start.preprocessing,
+        recipe.data,
+        seed=recipe.seed,
+        split=split,
+        process=processes.index,
+        device=processes.device,
+        with_labels=learner.objective.needs_labels,
+    )
+    total_steps = recipe.train.total_steps(loader.steps_per_epoch)
+    knn = _knn_monitor(recipe, source, start.preprocessing, processes.device)
+    _apply_speed_settings(recipe, learner)
+    return Assembly(recipe, source, start, teacher, learner, split, loader, total_steps, knn)
+
+
+def learner_without_data(recipe: Recipe) -> tuple[ObjectiveLearner, int]:
+    """A learner to size up before `data.train` is known, and its number of channels."""
+    _check_objective(recipe)
+    size = recipe.views.image_size
+    if recipe.backbone.weights is None:
+        plain = Preprocessing(image_size=size, mean=(0,) * 3, std=(1,) * 3)
+        start = Encoder(
+            _new_backbone(recipe, _USUAL_CHANNELS), _spec(recipe, _USUAL_CHANNELS), plain
+        )
+    else:
+        start = starting_backbone(
+            recipe.backbone, recipe.position, size, lambda own: own.channels, recipe.seed
+        )
+    learner = _new_learner(recipe, start, _frozen_teacher(recipe), _USUAL_CLASSES)
+    return learner, start.preprocessing.channels
+
+
+def _new_backbone(recipe: Recipe, channels: int) -> Backbone:
+    backbone = build_backbone(_spec(recipe, channels), recipe.seed)
+    _check_backbone(recipe, backbone)
+    return backbone
+
+
+def _new_learner(
+    recipe: Recipe, start: Encoder, teacher: Encoder | None, classes: int | None
+) -> ObjectiveLearner:
+    frozen = None
+    if teacher is not None:
+        frozen = FrozenTeacher(teacher.backbone, teacher.preprocessing, start.preprocessing)
+    return build_learner(
+        start.backbone,
+        recipe.objective,
+        recipe.mte_for(start.backbone),
+        image_size=recipe.views.image_size,
+        classes=classes,
+        seed=recipe.seed,
+        frozen_teacher=frozen,
+    )
+
+
+def _spec(recipe: Recipe, channels: int) -> BackboneSpec:
+    return BackboneSpec(
+        backbone=recipe.backbone,
+        position=recipe.position,
+        image_size=recipe.views.image_size,
+        channels=channels,
+    )
+
+
+def _training_source(recipe: Recipe) -> Source:
+    if recipe.data.train is None:
+        raise UserError(
+            "The recipe names no images. Add data.train=FOLDER, or try the packaged ones with "
+            "'data.train=builtin:fashion-mnist#train'."
+        )
+    source = open_source(recipe.data.train, recipe.data)
+    if find_objective(recipe.objective)[0].needs_labels:
+        require_labels(source)
+    return source
+
+
+def _starting_encoder(recipe: Recipe, source: Source, draft: Backbone | None) -> Encoder:
+    size = recipe.views.image_size
+    if draft is not None:
+        preprocessing = fit_preprocessing(source, recipe.data, size)
+        if preprocessing.channels != _USUAL_CHANNELS:
+            draft = _new_backbone(recipe, preprocessing.channels)
+        return Encoder(draft, _spec(recipe, preprocessing.channels), preprocessing)
+
+    fitted: list[Preprocessing] = []
+
+    def channels(inherited: Preprocessing) -> int:
+        fitted.append(fit_preprocessing(source, recipe.data, size, inherited))
+        return fitted[-1].channels
+
+    loaded = starting_backbone(recipe.backbone, recipe.position, size, channels, recipe.seed)
+    return Encoder(loaded.backbone, loaded.spec, fitted[-1])
+
+
+def _check_objective(recipe: Recipe) -> None:
+    objective, name = find_objective(recipe.objective)[0], recipe.objective["name"]
+    objective.check_views(recipe.views.global_count, recipe.views.local_count)
+    if objective.teacher_is_frozen and recipe.teacher.weights is None:
+        raise UserError(f"'{name}' learns from a frozen teacher. Add teacher.weights=MODEL.")
+    if not objective.teacher_is_frozen and (recipe.teacher.weights or recipe.teacher.size):
+        raise UserError(
+            f"'{name}' has no frozen teacher. Drop teacher.weights and teacher.size; to start from "
+            "weights, give backbone.weights."
+        )
+
+
+def _frozen_teacher(recipe: Recipe) -> Encoder | None:
+    if recipe.teacher.weights is None:
+        return None
+    teacher = load_backbone(recipe.teacher.weights, image_size=recipe.teacher.size)
+    return resize_encoder(teacher, teacher.preprocessing.image_size)
+
+
+def _check_backbone(recipe: Recipe, backbone: Backbone) -> None:
+    check_pairing(find_objective(recipe.objective)[0], backbone)
+    sizes = {"views.size": recipe.views.image_size}
+    if recipe.views.local_count:
+        sizes["views.local_size"] = recipe.views.local_image_size
+    for key, size in sizes.items():
+        try:
+            backbone.grid(size)
+        except UserError as error:
+            raise UserError(f"{key}: {error}") from None
+
+
+def _check_batch(learner: ObjectiveLearner, split: BatchSplit) -> None:
+    if learner.couples_images() and split.per_device * split.processes < 2:
+        raise UserError(
+            "This run compares or normalises the images of a pass with each other, and a pass "
+            "would hold one. Raise train.batch_size and train.device_batch_size to at least 2."
+        )
+
+
+def _knn_monitor(
+    recipe: Recipe, source: Source, preprocessing: Preprocessing, device: torch.device
+) -> KnnMonitor | None:
+    if recipe.data.val is None:
+        return None
+    val = open_source(recipe.data.val, recipe.data)
+    if val.classes is None:
+        logger.warning("data.val has no labels, so there will be no k-NN score.")
+        return None
+    workers = recipe.data.workers
+    return KnnMonitor(source, val, preprocessing, recipe.monitor, device=device, workers=workers)
+
+
+def _apply_speed_settings(recipe: Recipe, learner: ObjectiveLearner) -> None:
+    if recipe.train.activation_checkpointing:
+        try:
+            learner.student.backbone.set_grad_checkpointing()
+        except NotImplementedError:
+            raise UserError(
+                "This backbone cannot recompute its activations. Set "
+                "train.activation_checkpointing=false, and lower train.device_batch_size instead."
+            ) from None
+    if recipe.train.compile:
+        # Each size of view, network and Swin stage has its own graph; the usual limit is 8.
+        torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
+        for network in filter(None, (learner.student, learner.student.teacher)):
+            for block in network.backbone.repeated_blocks():
+                block.compile(dynamic=False)

@@ -1,0 +1,168 @@
+"""The one way from a recipe into the training loop."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mte import __version__
+from mte.core.collectives import gather_objects
+from mte.core.errors import UserError
+from mte.data.sources import Source
+from mte.engine.loop import LoopResult, train
+from mte.engine.parallel.launch import on_main, start_processes
+from mte.engine.run.folder import RunFolder
+from mte.learner.learner import ObjectiveLearner
+from mte.models.building import resolved_spec
+from mte.models.encoder import Encoder
+from mte.recipe.loading import Recipe, recipe_values
+from mte.workflows.pretrain.assembly import Assembly, assemble
+from mte.workflows.pretrain.best_backbone import BestBackbone
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainedRun:
+    learner: ObjectiveLearner
+    encoder: Encoder
+    classes: tuple[str, ...] | None
+    summary: dict[str, Any]  # its `finished` is false if a signal stopped the run
+
+
+def train_recipe(
+    recipe: Recipe,
+    out: str | os.PathLike[str],
+    *,
+    start: Encoder | None = None,
+    source: Source | None = None,
+) -> TrainedRun:
+    """Train, or continue what `out` holds. `start` and `source` are as in `assemble`."""
+    processes = start_processes(recipe.train.device)
+    run = assemble(recipe, processes, start, source)
+    learner = run.learner
+    folder = run_folder(run, out, starts_from_weights=start is not None)
+    with _advice_on_memory(run), folder:
+        earlier = on_main(lambda: _earlier_summary(folder))
+        logger.info(
+            "Training %s %s MTE on %s images: %s steps of %d, on %d × %s.",
+            recipe.objective["name"],
+            "with" if recipe.mte.enabled else "without",
+            f"{len(run.source):,}",
+            f"{run.total_steps:,}",
+            run.split.size,
+            processes.count,
+            processes.device.type,
+        )
+        weights, best = recipe.backbone.weights, None
+        if weights is not None and run.knn is not None:
+            best = BestBackbone(folder.path, run.knn, processes.device)
+        outcome = train(
+            learner,
+            run.loader.batches,
+            folder,
+            processes=processes,
+            split=run.split,
+            total_steps=run.total_steps,
+            seed=recipe.seed,
+            train=recipe.train,
+            optimizer=recipe.optimizer,
+            teacher=recipe.teacher,
+            monitors=[] if run.knn is None else [_Knn(run, best)],
+        )
+        encoder = run.start.replace(backbone=learner.evaluated_backbone())
+        summary = _summarise(run, outcome, on_main(folder.read_metrics))
+        if outcome.finished:
+            summary["unreadable"] = sorted({*summary["unreadable"], *earlier.get("unreadable", ())})
+            on_main(lambda: encoder.save(folder.path / "backbone"))
+            if best is not None:
+                summary |= best.conclude(summary, str(weights))
+            on_main(lambda: folder.write_summary(summary))
+    return TrainedRun(learner, encoder, run.source.classes, summary)
+
+
+def run_folder(
+    run: Assembly, out: str | os.PathLike[str], starts_from_weights: bool = False
+) -> RunFolder:
+    """The folder, with the resolved recipe and all that decides this run's result."""
+    spec = resolved_spec(run.start.spec)
+    backbone = spec.backbone.model_copy(update={"weights": run.recipe.backbone.weights})
+    recipe = run.recipe.model_copy(update={"backbone": backbone, "position": spec.position})
+    facts: dict[str, Any] = {
+        "data.train": f"{len(run.source)} images, fingerprint {run.source.fingerprint}"
+    }
+    if starts_from_weights or backbone.weights is not None:
+        facts["backbone.weights"] = f"fingerprint {run.start.digest(any_hardware=True)}"
+    if run.frozen_teacher is not None:
+        facts["teacher.weights"] = f"fingerprint {run.frozen_teacher.digest(any_hardware=True)}"
+    if run.learner.couples_images():
+        facts["accumulation (from train.device_batch_size)"] = run.split.accumulation
+    identity = recipe.identity(facts, free=["backbone.weights"])
+    return RunFolder(Path(out).expanduser(), recipe_values(recipe), identity)
+
+
+def _earlier_summary(folder: RunFolder) -> dict[str, Any]:
+    summary = folder.read_summary()
+    if summary and not folder.has_checkpoint():
+        raise UserError(
+            f"{folder.path} is finished and its checkpoints are gone, so this would train it again "
+            "over its results. Use its backbone as it is, or choose another --out."
+        )
+    return summary
+
+
+@contextmanager
+def _advice_on_memory(run: Assembly) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        images = run.split.per_device
+        raise UserError(
+            f"The device ran out of memory with {images} images in a pass. Give "
+            f"train.device_batch_size={max(1, images // 2)} or less, or "
+            "train.activation_checkpointing=true."
+        ) from None
+
+
+@dataclass(frozen=True)
+class _Knn:
+    run: Assembly
+    best: BestBackbone | None = None
+
+    def due(self, step: int, total_steps: int) -> bool:
+        return self.run.recipe.monitor.due(step, total_steps)
+
+    def __call__(self, step: int) -> dict[str, float]:
+        assert self.run.knn is not None
+        backbone, start = self.run.learner.evaluated_backbone(), self.run.start
+        score = self.run.knn(backbone)
+        if self.best is not None and step > 0:
+            self.best.offer(start.replace(backbone=backbone), step, score)
+        return {"knn": score}
+
+
+def _summarise(run: Assembly, outcome: LoopResult, records: list[dict[str, Any]]) -> dict[str, Any]:
+    summary: dict[str, Any] = {
+        "mte_version": __version__,
+        "finished": outcome.finished,
+        "steps": outcome.step,
+        "skipped_steps": outcome.skipped,
+        "seconds": round(outcome.seconds, 1),
+        "images": len(run.source),
+        "classes": None if run.source.classes is None else len(run.source.classes),
+        "unreadable": sorted(set().union(*gather_objects(run.loader.unreadable))),
+        "parameters": sum(p.numel() for p in run.start.backbone.parameters()),
+    }
+    if outcome.finished and run.knn is not None:
+        first, last = (records[0], records[-1]) if records else ({}, {})
+        if "knn_start" in first:
+            summary["knn_start"] = first["knn_start"]
+        # Absent if `data.val` was added to a run that had already ended.
+        summary["knn_end"] = last.get("knn") or _Knn(run)(outcome.step)["knn"]
+        summary["knn_pixels"] = run.knn.pixel_score()
+    return summary

@@ -1,0 +1,1 @@
+"""`mte study`: arms and seeds are trained, scored and compared."""

@@ -1,0 +1,64 @@
+"""The images that a study trains on, and those that it scores on."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from mte.core.errors import UserError
+from mte.data.config import DataConfig
+from mte.data.labels import require_labels
+from mte.data.sources import Source, open_source
+from mte.evaluation.analyses.sample import Sample, some_classes
+from mte.recipe.loading import Recipe
+from mte.workflows.study.file import Cell, StudyConfig
+
+
+@dataclass(frozen=True)
+class StudyData:
+    sample: Sample  # its bank is what the runs train on
+    held_out: bool
+    whole: bool  # the queries are all of data.val, which a run can then open by name
+
+    @classmethod
+    def open(cls, config: StudyConfig, cells: list[Cell]) -> Self:
+        """With `held_out`, `data.val` is never opened."""
+        data = cells[0].recipe.data
+        tuning = config.held_out is not None
+        for other in (cell.recipe.data for cell in cells):
+            if other.streaming:
+                raise UserError("A study cannot score a stream. Set data.streaming=false.")
+            if other.train != data.train or (other.val != data.val and not tuning):
+                raise UserError(
+                    "The study's recipes name different images. Give data.train and data.val."
+                )
+        if data.train is None or (data.val is None and not tuning):
+            needed = "data.train=SOURCE" + ("" if tuning else " data.val=SOURCE")
+            raise UserError(f"The study needs labelled images. Add {needed} to the command.")
+        train = _labelled(data.train, data, config.classes)
+        if config.held_out is not None:
+            return cls(Sample.within(train, config.held_out), held_out=True, whole=False)
+        test = _labelled(data.val, data, config.classes)
+        if config.classes is not None and test.classes != train.classes:
+            raise UserError(
+                "study.classes draws the same classes from data.train and data.val, and they do "
+                "not have the same ones. Give both all the classes."
+            )
+        return cls(Sample.of(train, test), held_out=False, whole=config.classes is None)
+
+    def watching(self, recipe: Recipe) -> Recipe:
+        """The recipe whose k-NN during training is on the images that the study scores."""
+        if self.whole:
+            return recipe
+        data = recipe.data.model_copy(update={"val": self.sample.queries})
+        return recipe.model_copy(update={"data": data})
+
+    def identity(self) -> dict[str, str]:
+        return {
+            "data.train": self.sample.bank.fingerprint,
+            "scored on": ("held-out " if self.held_out else "") + self.sample.queries.fingerprint,
+        }
+
+
+def _labelled(spec: object, data: DataConfig, classes: int | None) -> Source:
+    source = open_source(spec, data)
+    require_labels(source)
+    return source if classes is None else some_classes(source, classes)

@@ -1,0 +1,115 @@
+"""A study's folder. All but `runs/` is small, and names no path of the machine."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from mte.core.errors import UserError
+from mte.core.files import read_json, staged, write_text, writing
+from mte.report.study_plot import study_plot
+from mte.report.study_tables import study_tables
+from mte.report.tables import as_markdown
+
+FORMAT = "mte-study"
+FORMAT_VERSION = 2  # 1 had a file for each run, in results/
+_LITTER = {"Thumbs.db", "desktop.ini", "lost+found"}
+
+Result = dict[str, Any]
+
+
+class StudyFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.file = path / "study.json"
+
+    def check(self, name: str) -> None:
+        """Refuse a folder that holds anything but the study called `name`."""
+        if self.file.is_file() and read_json(self.file).get("format") == FORMAT:
+            if (stored := read_json(self.file, FORMAT_VERSION).get("name")) != name:
+                raise UserError(
+                    f"{self.path} holds the study '{stored}', not '{name}'. Nothing was changed; "
+                    "choose another --out."
+                )
+        elif self.path.exists() and (not self.path.is_dir() or self._holds_something()):
+            raise UserError(
+                f"{self.path} exists and is not a study. Nothing was changed; choose another "
+                "--out, new or empty."
+            )
+
+    def run(self, name: str) -> Path:
+        return self.path / "runs" / name
+
+    def results(self) -> dict[str, Result]:
+        """Each finished run's figures and all its settings, by name."""
+        results = {path.stem: read_json(path, 1) for path in self._result_files()}
+        stored = read_json(self.file, FORMAT_VERSION) if self.file.is_file() else {}
+        results |= stored.get("runs", {})
+        for name, result in results.items():
+            if missing := {"settings", "scoring", "scores", "steps", "seconds"} - result.keys():
+                raise UserError(
+                    f"In {self.path}, the result of {name} lacks '{min(missing)}'. Restore it, or "
+                    "delete it to do that run again."
+                )
+            result.pop("format_version", None)
+            result["settings"] = stored.get("settings", {}) | result["settings"]
+        return results
+
+    def write(self, changes: Mapping[str, Any], finished: Mapping[str, Result]) -> None:
+        """Change these entries of the file, and add these runs to those that it holds."""
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            if not (ignore := self.path / ".gitignore").exists():
+                ignore.write_text("/runs/\n/.lock\n")
+            with FileLock(self.path / ".lock"):  # other commands may share the folder
+                stored = read_json(self.file) if self.file.is_file() else {}
+                heading = {"format": FORMAT, "format_version": FORMAT_VERSION}
+                runs = _with_shared_settings(self.results() | dict(finished))
+                write_text(self.file, _in_lines(heading | stored | heading | dict(changes) | runs))
+                for path in self._result_files():
+                    path.unlink()
+                with suppress(OSError):
+                    (self.path / "results").rmdir()
+
+    def write_table(self, summary: dict[str, Any]) -> None:
+        write_text(self.path / "table.md", as_markdown(study_tables(summary)))
+
+    def write_plot(self, summary: dict[str, Any]) -> None:
+        with staged(self.path / "plot.png") as path:
+            study_plot(summary).savefig(path, dpi=130)
+
+    def _holds_something(self) -> bool:
+        names = (entry.name for entry in self.path.iterdir())
+        return any(name not in _LITTER and not name.startswith(".") for name in names)
+
+    def _result_files(self) -> list[Path]:
+        return sorted(self.path.glob("results/*.json"))
+
+
+def _with_shared_settings(results: Mapping[str, Result]) -> dict[str, Any]:
+    """The settings that all runs have stand once, and each run keeps the rest."""
+    every = [result["settings"] for result in results.values()]
+    first = every[0].items() if every else ()
+    shared = {k: v for k, v in first if all(k in own and own[k] == v for own in every)}
+    runs = {
+        name: result | {"settings": {k: v for k, v in own.items() if k not in shared}}
+        for (name, result), own in zip(results.items(), every, strict=True)
+    }
+    return {"settings": shared, "runs": dict(sorted(runs.items()))}
+
+
+def _in_lines(values: Mapping[str, Any]) -> str:
+    """JSON with a line for each entry, each row and each run."""
+
+    def text(key: str, value: Any) -> str:
+        if key == "rows":
+            return "[\n" + ",\n".join(f"  {json.dumps(row)}" for row in value) + "\n]"
+        if key == "runs":
+            lines = (f"  {json.dumps(name)}: {json.dumps(run)}" for name, run in value.items())
+            return "{\n" + ",\n".join(lines) + "\n}"
+        return json.dumps(value)
+
+    return "{\n" + ",\n".join(f'"{k}": {text(k, v)}' for k, v in values.items()) + "\n}\n"

@@ -1,0 +1,168 @@
+"""Checks, trains and scores the runs of a study, one at a time."""
+
+import platform
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from mte import __version__
+from mte.core.errors import UserError
+from mte.core.identity import Identity
+from mte.engine.groups import check_optimizer
+from mte.engine.parallel.launch import Processes, on_main, start_processes
+from mte.engine.precision import choose_precision
+from mte.evaluation.analyses.robustness import check_conditions
+from mte.models.loading import load_backbone
+from mte.recipe.loading import Recipe
+from mte.workflows.pretrain.assembly import Assembly, assemble
+from mte.workflows.pretrain.training import run_folder, train_recipe
+from mte.workflows.study.data import StudyData
+from mte.workflows.study.file import Cell, StudyConfig
+from mte.workflows.study.folder import StudyFolder
+from mte.workflows.study.scores import score_run
+
+
+@dataclass
+class StudyRuns:
+    """All processes make every call together."""
+
+    config: StudyConfig
+    cells: list[Cell]
+    data: StudyData
+    folder: StudyFolder | None  # None in a dry run without one
+    results: dict[str, dict[str, Any]] = field(default_factory=dict)  # of finished runs, by name
+    _digests: dict[str, str] = field(default_factory=dict)
+
+    def recall(self, cell: Cell, seed: int) -> bool:
+        """Take up the run's stored result, if it has one with the scores that are wanted."""
+        folder, name = self.folder, cell.run_name(seed)
+        if name in self.results:
+            return True
+        if folder is None or (result := on_main(lambda: folder.results().get(name))) is None:
+            return False
+        complaint = f"In {folder.file}, {name} is the result of a different run"
+        self._identity(cell, seed).check(result["settings"], complaint)
+        if result["scoring"] == self._scoring():
+            self.results[name] = result
+        elif not cell.untrained and not on_main((folder.run(name) / "checkpoints").is_dir):
+            raise UserError(
+                f"{name} was scored for {result['scoring']}, and {folder.run(name)} is gone, so it "
+                "cannot be scored anew. Restore those keys, or choose another --out."
+            )
+        return name in self.results
+
+    def check(self, cell: Cell, seeds: list[int]) -> int | None:
+        """Refuse now what would fail hours later. Returns the steps, if they are known yet."""
+        if cell.time_of is not None:
+            self._twin(cell)
+        processes = start_processes(cell.recipe.train.device)
+        run = self._assemble(cell.recipe, processes)
+        check_optimizer(run.learner, cell.recipe.optimizer, processes)
+        choose_precision(cell.recipe.train.precision, processes.device)
+        size = run.start.preprocessing.image_size
+        check_conditions(run.start.backbone, size, self.config.shifts, self.config.sizes)
+        if "classifier" in self.config.scores and cell.recipe.objective["name"] != "supervised":
+            raise UserError("Only supervised training has a classifier. Drop it from `scores`.")
+        if cell.time_of is not None:
+            return None
+        for seed in seeds if self.folder is not None and not cell.untrained else ():
+            assert self.folder is not None
+            seeded = replace(run, recipe=run.recipe.model_copy(update={"seed": seed}))
+            on_main(run_folder(seeded, self.folder.run(cell.run_name(seed))).check)
+        return 0 if cell.untrained else run.total_steps
+
+    def complete(self, cell: Cell, seed: int) -> bool:
+        """Train or continue the run, score it and store its result. False if it was stopped."""
+        assert self.folder is not None
+        folder, name = self.folder, cell.run_name(seed)
+        recipe = self._recipe(cell, seed)
+        processes = start_processes(recipe.train.device)
+        if cell.untrained:
+            run = self._assemble(recipe, processes)
+            encoder, learner = run.start, run.learner
+            summary: dict[str, Any] = {"steps": 0, "skipped_steps": 0, "seconds": 0.0}
+        else:
+            watched, images = self.data.watching(recipe), self.data.sample.bank
+            trained = train_recipe(watched, folder.run(name), source=images)
+            encoder, learner, summary = trained.encoder, trained.learner, trained.summary
+            if not summary["finished"]:
+                return False
+        sample = self.data.sample
+        result = {
+            "mte_version": __version__,
+            **{"group": cell.group, "arm": cell.arm, "point": cell.point, "seed": seed},
+            "scores": score_run(encoder, learner, recipe, self.config, sample, processes.device),
+            **{key: summary[key] for key in ("steps", "skipped_steps", "seconds")},
+            "hardware": _hardware(processes),
+            "scoring": self._scoring(),
+            "settings": self._identity(cell, seed).values,
+        }
+        # The main process's clock counts, so that all derive the same steps from it.
+        self.results[name] = on_main(lambda: result)
+        on_main(lambda: folder.write({}, {name: result}))
+        return True
+
+    def _recipe(self, cell: Cell, seed: int) -> Recipe:
+        recipe = cell.recipe.model_copy(update={"seed": seed})
+        if cell.time_of is None:
+            return recipe
+        # The schedules need the number of steps in advance, so it comes from a measured pace.
+        names = [cell.run_name(seed, arm) for arm in (cell.time_of, self._twin(cell).arm)]
+        for other in self.cells:  # another command that shares the folder may have finished them
+            if other.run_name(seed) in names:
+                self.recall(other, seed)
+        if missing := [name for name in names if name not in self.results]:
+            raise UserError(f"Its length depends on {missing[0]}, which has not finished.")
+        rival, twin = (self.results[name] for name in names)
+        if rival.get("hardware") != twin.get("hardware") or not twin["seconds"]:
+            raise UserError(
+                f"The times of {names[0]} and {names[1]} cannot be compared: they are too short, "
+                "or from different hardware. Delete both from study.json and runs/ to redo them."
+            )
+        steps = max(1, round(twin["steps"] * rival["seconds"] / twin["seconds"]))
+        train = recipe.train.model_copy(update={"steps": steps, "epochs": None})
+        return recipe.model_copy(update={"train": train})
+
+    def _twin(self, cell: Cell) -> Cell:
+        """The earlier arm with the same recipe, whose pace is also this one's."""
+        for other in self.cells[: self.cells.index(cell)]:
+            beside = (other.group, other.point) == (cell.group, cell.point)
+            if beside and other.recipe == cell.recipe and not (other.time_of or other.untrained):
+                return other
+        raise UserError(
+            "`time_of` needs an arm above this one with the same settings, to measure their pace. "
+            "Add one."
+        )
+
+    def _assemble(self, recipe: Recipe, processes: Processes) -> Assembly:
+        unwatched = recipe.model_copy(update={"data": recipe.data.model_copy(update={"val": None})})
+        return assemble(unwatched, processes, source=self.data.sample.bank)
+
+    def _scoring(self) -> dict[str, Any]:
+        return self.config.model_dump(mode="json", include={"scores", "shifts", "sizes"})
+
+    def _identity(self, cell: Cell, seed: int) -> Identity:
+        recipe = cell.recipe
+        facts: dict[str, Any] = {"seed": seed, "time_of": cell.time_of, "untrained": cell.untrained}
+        models = {
+            "backbone.weights": recipe.backbone.weights,
+            "teacher.weights": recipe.teacher.weights,
+        }
+        for key, model in models.items():
+            if model is not None and not model.startswith(("hf:", "timm:")):
+                if model not in self._digests:
+                    self._digests[model] = load_backbone(model).digest()
+                facts[key] = f"fingerprint {self._digests[model]}"
+        return recipe.identity(facts | self.data.identity())
+
+
+def _hardware(processes: Processes) -> str:
+    if processes.device.type == "cuda":
+        return f"{processes.count} × {torch.cuda.get_device_name(processes.device)}"
+    # The model matters: a study may move between machines, and paces differ twofold.
+    capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    model = capabilities.get("cpu_name") or platform.processor() or platform.machine()
+    # A virtual machine may give one name to several generations.
+    instructions = torch.backends.cpu.get_cpu_capability()
+    return f"{processes.count} × {model} ({instructions}), threads: {torch.get_num_threads()}"

@@ -1,0 +1,90 @@
+from pathlib import Path
+
+import pytest
+from scipy import stats
+
+from mte import UserError
+from mte.workflows.study.file import read_study
+from mte.workflows.study.summary import paired
+
+SHIPPED = sorted((Path(__file__).parents[3] / "studies").glob("*.yaml"))
+PLAIN = "recipe: tiny/dino\narms:\n  a:\n  b: {mte.enabled: false}\n"
+
+
+def read(tmp_path, text, *arguments):
+    (tmp_path / "s.yaml").write_text(text)
+    return read_study(tmp_path / "s.yaml", arguments)
+
+
+def test_the_interval_is_scipys_for_the_seeds_that_both_arms_have():
+    result = paired({0: 50.0, 1: 61.0, 2: 43.5, 3: 99.0}, {2: 41.0, 0: 48.5, 1: 57.0})
+    expected = stats.ttest_rel([50, 61, 43.5], [48.5, 57, 41]).confidence_interval(0.95)
+    assert result["interval"] == pytest.approx(expected)
+    assert result["mean"] == pytest.approx(8 / 3)
+    assert paired({0: 2.0}, {0: 1.0})["interval"] is None
+    assert paired({0: 2.0}, {1: 1.0}) is None
+
+
+def test_later_layers_win_and_a_length_in_steps_replaces_one_in_epochs(tmp_path):
+    (tmp_path / "own.yaml").write_text("base: tiny/byol\ntrain: {batch_size: 5}")
+    text = """
+settings: {train.epochs: 2, optimizer.eps: 1, optimizer.lr: 1, teacher.momentum: 0.1}
+groups:
+  g: {recipe: tiny/dino, optimizer.eps: 2, optimizer.lr: 2, arms: {b: {teacher.momentum: 0.3}}}
+arms:
+  a:
+  b: {recipe: own.yaml, teacher.momentum: 0.2}
+grid: {optimizer.warmup: [0, 0.5]}
+"""
+    _, cells = read(tmp_path, text, "train.steps=7", "optimizer.lr=3")
+    assert [cell.run_name(4) for cell in cells[1:3]] == [
+        "g.b.optimizer.warmup=0.seed4",
+        "g.a.optimizer.warmup=0.5.seed4",
+    ]
+    assert [cell.against for cell in cells] == [(), ("a",)] * 2
+    a, b = (cell.recipe for cell in cells[2:])
+    assert (a.objective["name"], b.objective["name"], b.train.batch_size) == ("dino", "byol", 5)
+    assert (a.teacher.momentum, b.teacher.momentum) == (0.1, 0.3)
+    assert (b.optimizer.eps, b.optimizer.lr, b.optimizer.warmup) == (2, 3, 0.5)
+    assert (b.train.steps, b.train.epochs) == (7, None)
+
+
+@pytest.mark.parametrize(
+    ("more", "argument", "cause"),
+    [
+        ("", "mte.enabled=true", "vary mte.enabled"),
+        ("", "seed=1", "study.seeds"),
+        ("", "study.seeds=1,1", "listed twice"),
+        ("", "study.sedes=1", "study.seeds"),
+        ("", "study.only=c", "no arm 'c'"),
+        ("  c: {mte.tne: false}", "", "arm 'c'.*mte.ten"),
+        ("  c: {against: d}", "", "no other arm 'd'"),
+        ("  c: {time_of: d}\n  d:", "", "runs before"),
+        ("  c: {data.train: x}", "", "same images"),
+        ("  c/d:", "", "also names files"),
+        ("groups: {g: {arms: {z: {}}}}", "", "no arm 'z'"),
+        ("grid: {optimizer.lr: 1}", "", "list of different values"),
+        (f"grid: {{train.steps: {list(range(1, 200))}}}", "", "1,194 runs"),
+        ("base: s.yaml", "", "its own base"),
+        ("format_version: 2", "", "newer version"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_mistake_is_refused_with_its_cause(tmp_path, more, argument, cause):
+    with pytest.raises(UserError, match=cause):
+        read(tmp_path, PLAIN + more, *filter(None, [argument]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
+def test_a_shipped_study_has_distinct_arms_names_no_data_and_tunes_on_held_out_images(path):
+    config, cells = read_study(path, [])
+    assert len({(c.recipe.model_dump_json(), c.time_of, c.untrained) for c in cells}) == len(cells)
+    assert all(cell.recipe.data.train is None for cell in cells)
+    if path.stem.endswith("_tuning"):
+        final, _ = read_study(path.with_stem(path.stem.removesuffix("_tuning")), [])
+        assert config.held_out
+        assert set(config.seeds).isdisjoint(final.seeds)
+    else:
+        assert not config.grid
+        assert len(config.seeds) == 3
