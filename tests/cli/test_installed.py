@@ -32,6 +32,7 @@ def test_the_version_is_the_installed_one():
 @pytest.mark.parametrize("name", mte.__all__)
 def test_public_names_resolve(name):
     assert getattr(mte, name).__name__ == name
+    assert name in dir(mte)
 
 
 @pytest.mark.slow

@@ -100,6 +100,7 @@ JOBS = {name: pretrain(name) for name in OBJECTIVES} | {
         "teacher.momentum=0.9995",
         "teacher.final_momentum=0.9995",
     ),
+    "plugin": pretrain("byol", "objective.name=tests.learner.plugins:Tempered"),
     "interrupted": interrupted(pretrain("ibot")),
     "continued": pretrain("ibot"),
     "toy clipped": partial(toy_job, optimizer=PER_TENSOR, device_batch_size=2),

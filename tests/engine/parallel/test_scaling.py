@@ -28,7 +28,7 @@ pytestmark = pytest.mark.slow
 ZERO = ["zero1", "zero2", "zero3"]
 TOYS = ["toy clipped", "toy frozen", "toy skips"]
 COMPARED = [
-    *((launcher, job) for launcher in ("ddp", *ZERO) for job in (*OBJECTIVES, *TOYS)),
+    *((launcher, job) for launcher in ("ddp", *ZERO) for job in (*OBJECTIVES, "plugin", *TOYS)),
     *((launcher, job) for launcher in ("ddp", "zero3") for job in ("batch norm", "recomputed")),
     ("zero3", "swin"),
     ("ddp", "toy lars"),
@@ -91,7 +91,7 @@ def zero(images, root, alone):
         (
             name,
             released
-            if name == "zero3" and job in ("recomputed", "ibot", *TOYS)
+            if name == "zero3" and job in ("recomputed", "ibot", "plugin", *TOYS)
             else environments[name],
             job,
         )

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from mte.core.errors import UserError
 from mte.engine.run.checkpoints import list_checkpoints
+from mte.engine.run.metrics import MetricsLog
 from tests.engine.toy import Toy, at_step, results, run
 
 SETTINGS = {"steps": 8, "checkpoint_every": 2, "optimizer": {"freeze": {"prototypes": 0.7}}}
@@ -110,6 +111,15 @@ def test_a_disk_that_fills_while_logging_stops_a_run_that_can_continue(tmp_path)
     with pytest.raises(UserError, match=r"metrics\.jsonl.*disk space"), disk_full_after(size + 99):
         run(tmp_path / "run", stateful(), **SETTINGS)
     assert assert_equals_uninterrupted(tmp_path) == 4
+
+
+def test_a_disk_that_fills_under_tensorboard_says_so_without_a_traceback(tmp_path, capfd):
+    log = MetricsLog(tmp_path / "metrics.jsonl", tmp_path / "board", 0)
+    figures = dict.fromkeys("abcdefgh", 1.0)  # far larger as events than as JSON
+    with pytest.raises(UserError, match=r"board.*disk space"), disk_full_after(2000):
+        [log.write(step, figures, {}) for step in range(15)]
+    log.close()
+    assert "Traceback" not in capfd.readouterr().err
 
 
 def test_a_failed_save_leaves_the_earlier_checkpoint_whole_and_says_so(tmp_path):
