@@ -1,6 +1,7 @@
 """The Vision Transformer, under timm's parameter names."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, Literal
 
 import torch
@@ -19,7 +20,7 @@ from mte.core.position import Host, Stage
 
 
 class VisionTransformer(Backbone):
-    takes_extra_tokens = True
+    takes_extra_tokens = splits = True
 
     def __init__(
         self, config: BackboneConfig, image_size: Size, channels: int, make_schemes: MakeSchemes
@@ -53,18 +54,28 @@ class VisionTransformer(Backbone):
         mask: PatchMask | None = None,
         need_patches: bool = True,
     ) -> Tokens:
-        x, grid, plan = self._embed(images, extra, mask)
-        last = len(self.blocks) - 1
-        skip = self.pool == "cls" and not need_patches and not plan.works_on_patches_of(last)
-        for output in self._run_blocks(x, plan, skip_last_patches=skip):
-            x = output
-        if not skip:
-            return self._read(x, grid, plan)
-        x = self.norm(x)
-        return Tokens(x[:, 0], None, grid, None if extra is None else x[:, 1:])
+        patches, grid = self._patches(images, mask)
+        entry = 0 if extra is None else extra.entry
+        start = self._run_first(patches, grid, entry) if entry else None
+        return self._run_rest(patches, grid, start, entry, extra, need_patches)
+
+    def encode_first(self, images: Tensor, blocks: int) -> Tensor:
+        return self._run_first(*self._patches(images), blocks)
+
+    def encode_rest(
+        self,
+        images: Tensor,
+        start: Tensor,
+        blocks: int,
+        extra: ExtraTokens | None,
+        need_patches: bool,
+    ) -> Tokens:
+        # The stem runs again, since a position scheme may plan the later blocks from its output.
+        return self._run_rest(*self._patches(images), start, blocks, extra, need_patches)
 
     def encode_last(self, images: Tensor, count: int) -> list[Tokens]:
-        x, grid, plan = self._embed(images)
+        patches, grid = self._patches(images)
+        x, plan = self._embed(patches, grid)
         first = len(self.blocks) - count
         outputs = enumerate(self._run_blocks(x, plan))
         return [self._read(output, grid, plan) for index, output in outputs if index >= first]
@@ -83,7 +94,8 @@ class VisionTransformer(Backbone):
         if output_fmt not in ("NCHW", "NLC"):
             raise UserError(f"output_fmt cannot be {output_fmt!r}. Use 'NCHW' or 'NLC'.")
         chosen = choose_levels(indices, len(self.blocks))
-        start, grid, plan = self._embed(images)
+        patches, grid = self._patches(images)
+        start, plan = self._embed(patches, grid)
         maps: list[Any] = []
         for index, x in enumerate(self._run_blocks(start, plan)):
             if index in chosen:
@@ -136,32 +148,59 @@ class VisionTransformer(Backbone):
     def no_weight_decay(self) -> set[str]:
         return {name for name, _ in self.named_parameters(recurse=False)}
 
-    def _embed(
-        self, images: Tensor, extra: ExtraTokens | None = None, mask: PatchMask | None = None
-    ) -> tuple[Tensor, Size, StagePlan]:
+    def _patches(self, images: Tensor, mask: PatchMask | None = None) -> tuple[Tensor, Size]:
         if images.ndim != 4 or images.shape[1] != self.channels:
             raise UserError(
                 f"The backbone takes a batch of shape (images, {self.channels}, height, width), "
                 f"not {tuple(images.shape)}. Stack what the encoder's `preprocess` gives."
             )
         grid = self.grid((images.shape[2], images.shape[3]))
-        patches = self.patch_embed(images, mask)
+        return self.patch_embed(images, mask), grid
+
+    def _embed(
+        self, patches: Tensor, grid: Size, extra: ExtraTokens | None = None
+    ) -> tuple[Tensor, StagePlan]:
         count = 0 if extra is None else extra.values.shape[0]
         hidden = count if extra is not None and extra.read_only else 0
         layout = Layout(self.prefix, patches.shape[1], count, hidden)
         plan = self.position.plan(patches, grid, 0, layout)
         # Under autocast the residual stream stays in the parameters' precision.
         stream = (self.cls_token, self.reg_token, patches, None if extra is None else extra.values)
-        shape, dtype = (images.shape[0], -1, -1), self.norm.weight.dtype
+        shape, dtype = (patches.shape[0], -1, -1), self.norm.weight.dtype
         parts = [part.to(dtype).expand(shape) for part in stream if part is not None]
-        return plan.enter(torch.cat(parts, 1)), grid, plan
+        return plan.enter(torch.cat(parts, 1)), plan
+
+    def _run_first(self, patches: Tensor, grid: Size, blocks: int) -> Tensor:
+        x, plan = self._embed(patches, grid)
+        return next(islice(self._run_blocks(x, plan), blocks - 1, None))
+
+    def _run_rest(
+        self,
+        patches: Tensor,
+        grid: Size,
+        start: Tensor | None,  # (batch, prefix + patches, dim), from the first `blocks`
+        blocks: int,
+        extra: ExtraTokens | None,
+        need_patches: bool,
+    ) -> Tokens:
+        x, plan = self._embed(patches, grid, extra)
+        if start is not None:
+            x = start if extra is None else torch.cat([start, x[:, start.shape[1] :]], 1)
+        last = len(self.blocks) - 1
+        skip = self.pool == "cls" and not need_patches and not plan.works_on_patches_of(last)
+        for output in self._run_blocks(x, plan, blocks, skip_last_patches=skip):
+            x = output
+        if not skip:
+            return self._read(x, grid, plan)
+        x = self.norm(x)
+        return Tokens(x[:, 0], None, grid, None if extra is None else x[:, 1:])
 
     def _run_blocks(
-        self, x: Tensor, plan: StagePlan, skip_last_patches: bool = False
+        self, x: Tensor, plan: StagePlan, first: int = 0, skip_last_patches: bool = False
     ) -> Iterator[Tensor]:
         depth, rate = len(self.blocks), self.config.drop_path
         keeps = drop_path_factors(rate, depth, x) if self.training and rate else [None] * depth
-        for index, block in enumerate(self.blocks):
+        for index, block in islice(enumerate(self.blocks), first, None):
             readers_only = skip_last_patches and index == depth - 1
             x = plan.before(index, x)
             arguments = x, plan.layout, plan.within(index), keeps[index], readers_only

@@ -16,6 +16,7 @@ class ExtraTokens:
 
     values: Tensor  # (count, dim)
     read_only: bool = True  # no other token attends to them, so removing them changes nothing
+    entry: int = 0  # the blocks that they skip; above 0 only where the backbone `splits`
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Backbone(nn.Module, ABC):
     dim: int
     pool: Pool = "mean"
     takes_extra_tokens: bool = False
+    splits: bool = False  # it has `encode_first` and `encode_rest`
     mask_dim: int | None = None  # the mask token's width; None if patches cannot be masked
 
     @abstractmethod
@@ -68,6 +70,21 @@ class Backbone(nn.Module, ABC):
     def encode_last(self, images: Tensor, count: int) -> list[Tokens]:
         """The normalised tokens of up to `count` last blocks of width `dim`, the last one last."""
         return [self.encode(images)]
+
+    def encode_first(self, images: Tensor, blocks: int) -> Tensor:
+        """What the first `blocks` blocks put out, with a row for each image."""
+        raise NotImplementedError
+
+    def encode_rest(
+        self,
+        images: Tensor,
+        start: Tensor,
+        blocks: int,
+        extra: ExtraTokens | None,
+        need_patches: bool,
+    ) -> Tokens:
+        """As `encode`, given `start` from `encode_first`. Extra tokens enter here."""
+        raise NotImplementedError
 
     def repeated_blocks(self) -> list[nn.Module]:
         """The blocks in order: the units of compilation and of parameter sharding.

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 
@@ -32,3 +34,4 @@ class Batch:
     labels: Tensor | None  # (batch,) class indices, or (batch, classes) weights after mixing
     step: int  # optimiser steps before this one
     places: range  # of these images in the global batch
+    view_ids: NDArray[np.int64] | None = None  # (global views, batch): their numbers in the pool

@@ -24,6 +24,7 @@ class Setting:
     classes: int | None
     seed: int
     teacher_dim: int | None = None  # of a frozen teacher's tokens
+    batch_size: int | None = None  # of one step, over all processes
 
 
 @dataclass(frozen=True)

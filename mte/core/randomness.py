@@ -22,6 +22,20 @@ def uniforms(seed: int, purpose: str, step: int, places: range, count: int) -> N
     return np.random.Generator(stream).random((len(places), count))
 
 
+def keyed_uniforms(
+    seed: int, purpose: str, keys: NDArray[np.int64], count: int
+) -> NDArray[np.float64]:
+    """(*keys.shape, count) numbers in [0, 1). A key gets the same row at every step."""
+    counters = keys.astype(np.uint64)[..., None] * np.uint64(count) + np.arange(
+        count, dtype=np.uint64
+    )
+    # SplitMix64, which can start anywhere for all keys at once.
+    bits = np.uint64(derive_seed(seed, purpose)) + counters * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+    return (bits >> np.uint64(11)) / 2.0**53
+
+
 @contextmanager
 def seeded(seed: int, *purpose: str | int) -> Iterator[None]:
     """Initialise one component from its own seed, leaving the CPU generator as it was."""

@@ -45,6 +45,8 @@ class TrainLoader:
             raise UserError(
                 "CutMix and Mixup are for supervised training. Set views.cutmix=0 views.mixup=0."
             )
+        if views.pool is not None and isinstance(source, Stream):
+            raise UserError("A stream's images cannot each have a pool. Set views.pool=null.")
         self.source, self.views, self.seed = source, views, seed
         self.split, self.process, self.device = split, process, torch.device(device)
         self.steps_per_epoch = len(source) // split.size
@@ -104,7 +106,7 @@ class TrainLoader:
     def _finish(self, cropped: Cropped, step: int, places: range) -> Batch:
         loaded = self._loaded(places)
         global_views, *local_views = (
-            self._augment(crops, number == 1, step, loaded)
+            self._augment(crops, number == 1, step, loaded, None if number else cropped.view_ids)
             for number, crops in enumerate(cropped.crops)
         )
         labels = None
@@ -124,4 +126,11 @@ class TrainLoader:
                 )
                 own = slice(places.start - loaded.start, places.stop - loaded.start)
                 global_views, labels = images[None, own], weights[own]
-        return Batch(global_views, local_views[0] if local_views else None, labels, step, places)
+        return Batch(
+            global_views,
+            local_views[0] if local_views else None,
+            labels,
+            step,
+            places,
+            cropped.view_ids,
+        )

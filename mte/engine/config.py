@@ -28,13 +28,14 @@ class TrainConfig(Config):
     # The accumulation derived from this changes results where there is BatchNorm or in-batch
     # negatives, and is then part of the run's identity.
     device_batch_size: Annotated[PositiveInt | None, Operational] = None
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    precision: Literal["auto", "fastest", "fp32", "bf16", "fp16"] = "auto"
     device: Annotated[Device, Operational] = "auto"
     checkpoint_every: Annotated[PositiveInt, Operational] = 1000
     keep_checkpoints: Annotated[PositiveInt, Operational] = 2
     log_every: Annotated[PositiveInt, Operational] = 20
     max_skipped_steps: Annotated[PositiveInt, Operational] = 10  # in a row
     compile: Annotated[bool, Operational] = False
+    cache_mb: Annotated[NonNegativeInt, Operational] = 2048  # for frozen work on `views.pool`
     activation_checkpointing: Annotated[bool, Operational] = False
 
     @model_validator(mode="after")
@@ -67,6 +68,8 @@ class OptimizerConfig(Config):
     clip: PositiveFloat | None = None
     clip_per: Literal["tensor", "model"] = "model"
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    lr_scale: dict[Part, PositiveFloat] = Field(default_factory=dict)
+    freeze_statistics: bool = False  # a frozen BatchNorm keeps and uses its running statistics
     freeze: dict[Part, Share] = Field(default_factory=dict)  # for this share of the run
     frozen_blocks: NonNegativeInt = 0  # the first ones and all before them, for the whole run
 

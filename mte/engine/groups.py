@@ -1,8 +1,11 @@
 """Which parameters train, from which step, and at what share of the rate and the decay."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from mte.core.errors import UserError
 from mte.core.learner import Learner, Part, Role
@@ -68,13 +71,30 @@ def trained_parameters(
         share = _frozen_share(role, config)
         if parameter.requires_grad and share < 1:
             settings = GroupSettings(
-                lr_scale=config.layer_decay ** (top - role.layer),
+                lr_scale=config.layer_decay ** (top - role.layer) * _lr_scale(role, config),
                 decays=role.kind not in config.no_decay,
                 first_step=round(share * total_steps),
                 copies=role.copies,
             )
             trained.append(TrainedParameter(name, parameter, tuple(parameter.shape), settings))
     return trained
+
+
+def batch_norm_thaws(
+    networks: Iterable[nn.Module], trained: Iterable[TrainedParameter]
+) -> list[tuple[nn.Module, float]]:
+    """The networks' BatchNorm layers, each with the step at which it first trains."""
+    first_steps = {entry.name: entry.settings.first_step for entry in trained}
+    return [
+        (layer, first_steps.get(f"{name}.weight", math.inf))
+        for network in networks
+        for name, layer in network.named_modules()
+        if isinstance(layer, _BatchNorm) and layer.affine
+    ]
+
+
+def _lr_scale(role: Role, config: OptimizerConfig) -> float:
+    return config.lr_scale.get(role.part, config.lr_scale.get(_WITHIN.get(role.part, role.part), 1))
 
 
 def _frozen_share(role: Role, config: OptimizerConfig) -> float:

@@ -13,15 +13,20 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _FROM_LAUNCHER: dict[str, Precision | None] = {"no": None, "bf16": "bf16", "fp16": "fp16"}
 
 
-def choose_precision(asked: Precision | Literal["auto"], device: torch.device) -> Precision:
-    """`auto` is the launcher's `mixed_precision` if it has one, else what suits the device."""
+def choose_precision(
+    asked: Precision | Literal["auto", "fastest"], device: torch.device
+) -> Precision:
+    """`auto` is the launcher's `mixed_precision` if it has one, else what suits the device.
+
+    `fastest` is the same, except that it takes bf16 on a processor with instructions for it.
+    """
     launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
     if launcher not in _FROM_LAUNCHER:
         raise UserError(
             f"The launcher's mixed_precision={launcher} is not supported. Use bf16, fp16 or no."
         )
     wanted = _FROM_LAUNCHER[launcher]
-    if asked != "auto":
+    if asked != "auto" and asked != "fastest":
         if wanted not in (None, asked):
             raise UserError(
                 f"train.precision={asked} contradicts the launcher's mixed_precision={launcher}. "
@@ -29,11 +34,16 @@ def choose_precision(asked: Precision | Literal["auto"], device: torch.device) -
             )
         wanted = asked
     if device.type != "cuda":
-        return wanted or "fp32"
+        return wanted or ("bf16" if asked == "fastest" and _processor_has_bf16() else "fp32")
     has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     if wanted == "bf16" and not has_bf16:
         raise UserError("This GPU has no bf16. Give train.precision=fp16 or fp32.")
     return wanted or ("bf16" if has_bf16 else "fp16")
+
+
+def _processor_has_bf16() -> bool:
+    capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 
 def autocast(precision: Precision, device: torch.device) -> torch.autocast:

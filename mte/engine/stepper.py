@@ -11,6 +11,7 @@ from mte.core.collectives import mean_over_processes
 from mte.core.learner import Learner
 from mte.core.randomness import derive_seed
 from mte.engine.clipping import Clipper
+from mte.engine.groups import batch_norm_thaws
 from mte.engine.optimizer import prepare_step
 from mte.engine.parallel.strategy import Strategy
 from mte.engine.schedules import Schedules
@@ -40,6 +41,9 @@ class Stepper:
         self._seed = seed
         self._clip = Clipper(strategy, schedules.optimizer)
         self._buffers = BufferUndo(learner_networks(learner))
+        self._held = []
+        if schedules.optimizer.freeze_statistics:
+            self._held = batch_norm_thaws(learner_networks(learner), strategy.trained)
         self._average = None
         if learner.teacher is not None:
             self._average = TeacherAverage(learner.teacher, learner.student, strategy.trained)
@@ -47,6 +51,8 @@ class Stepper:
     def __call__(self, step: int, batches: Iterable[Batch]) -> StepResult:
         """`step` counts the steps before this one, and `batches` are its passes."""
         strategy, schedules, skips = self._strategy, self._schedules, self._skips
+        for layer, first_step in self._held:
+            layer.train(step >= first_step)
         self._buffers.remember()
         weight = (1 if skips.loss_scale is None else skips.loss_scale) / self._passes
         losses, progress = [], step / schedules.total_steps

@@ -33,6 +33,7 @@ class MonitorConfig(Config):
     every: NonNegativeInt | None = None  # steps; null: each quarter of the run; 0: its ends only
     bank: PositiveInt | None = 50_000  # the most training images that vote; null: all
     queries: PositiveInt | None = 10_000  # the most validation images scored; null: all
+    use_train: bool = False  # without data.val, cross-validate on the labels of data.train
 
     def due(self, step: int, total_steps: int) -> bool:
         every = -(-total_steps // 4) if self.every is None else self.every

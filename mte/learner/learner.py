@@ -1,6 +1,7 @@
 """Joins a backbone, an objective and MTE into the one thing that the loop trains."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +19,9 @@ from mte.core.randomness import seeded
 from mte.core.readout import Readout
 from mte.core.roles import parameter_roles
 from mte.learner.health import CollapseWatch, feature_health, feature_symptoms
+from mte.learner.reuse import Memory, Trunk, is_repeatable
 from mte.learner.student import Student
+from mte.learner.teachers import FrozenTeacher
 from mte.multitoken.config import MultiTokenConfig
 from mte.multitoken.readout import MultiToken
 from mte.objectives import find_objective
@@ -33,6 +36,8 @@ def build_learner(
     classes: int | None,
     seed: int,
     frozen_teacher: Network | None = None,
+    batch_size: int | None = None,
+    frozen_blocks: int = 0,
 ) -> "ObjectiveLearner":
     """`objective` is the recipe's section: a name and options. The student takes `backbone`."""
     objective_type, config = find_objective(objective)
@@ -42,9 +47,9 @@ def build_learner(
             "has none. Set mte.enabled=false, or subclass mte.Objective."
         )
     grid = backbone.grid(image_size)
-    readout = MultiToken(mte, backbone, grid, seed) if mte.enabled else Readout()
+    readout = MultiToken(mte, backbone, grid, seed, frozen_blocks) if mte.enabled else Readout()
     teacher_dim = None if frozen_teacher is None else frozen_teacher.backbone.dim
-    setting, objectives = Setting(backbone.dim, classes, seed, teacher_dim), {}
+    setting, objectives = Setting(backbone.dim, classes, seed, teacher_dim, batch_size), {}
     # Each output that gives a target has a centre or queue of its own.
     for source in dict.fromkeys(readout.target_of.values()):
         with seeded(seed, "objective"):
@@ -73,6 +78,28 @@ class ObjectiveLearner(Learner):
             (None, student.teacher) if is_frozen else (student.teacher, None)
         )
         self._watch = CollapseWatch()
+
+    def reuse_frozen_work(self, blocks: int, pooled_views: int, limit: int) -> bool:
+        """Run the first `blocks` once for student and teacher, and keep what is frozen about the
+        pool's views within `limit` bytes. Returns whether there is anything to keep.
+        """
+        student, backbone, memory = self.student, self.student.backbone, Memory(pooled_views, limit)
+        extra, blocks = (
+            student.readout.extra_tokens(),
+            min(blocks, len(backbone.repeated_blocks()) - 1),
+        )
+        same = backbone.splits and is_repeatable(backbone) and (extra is None or extra.entry)
+        if isinstance(student.teacher, FrozenTeacher):
+            student.teacher.memory = memory
+        elif blocks > 0 and same and (pooled_views or self.teacher is not None):
+            copy = deepcopy(backbone).eval() if self.teacher is None else self.teacher.backbone
+            self.frozen = Trunk(copy.requires_grad_(False), blocks, memory)
+            for twin in filter(None, (student, self.teacher)):
+                vars(twin)["trunk"] = self.frozen  # not a submodule, which would be saved
+        else:
+            return False
+        student.memory = memory
+        return True
 
     def evaluated_backbone(self) -> Backbone:
         if self.teacher is not None and self.objective.evaluates == "teacher":

@@ -14,10 +14,11 @@ from mte.core.network import Network
 from mte.core.objective import BaseObjective, Objective, Pass
 from mte.core.randomness import seeded
 from mte.core.readout import GLOBAL, Readout
-from mte.learner.teachers import moving_average
+from mte.learner.reuse import Memory
+from mte.learner.teachers import Twin, moving_average
 
 
-class Student(Network):
+class Student(Twin):
     """Its one `forward` covers every parameter, since ZeRO 3 gathers them only inside it."""
 
     def __init__(
@@ -52,6 +53,7 @@ class Student(Network):
         vars(self).update(objective=objective, objectives=objectives, teacher=teacher)
         self.latest_features: Tensor | None = None  # (batch, dim), for the health figures
         self.latest_losses: dict[str, Tensor] = {}
+        self.memory = Memory()  # of the trunk or of a frozen teacher
 
     objective: BaseObjective
     objectives: Mapping[str, BaseObjective]
@@ -63,9 +65,11 @@ class Student(Network):
         for network in filter(None, (self, self.teacher)):
             network.autocast = partial(torch.autocast, device, *precision)
         self.latest_features = None
+        self.memory.begin(batch)
         with torch.autocast(device, enabled=False):
             this = Pass(batch, progress, self, self.teacher, self.objectives)
             losses = self._scalars(self.objective.pass_losses(this))
+        self.memory.begin(None)
         self.latest_losses = {name: loss.detach() for name, loss in losses.items()}
         return torch.stack(list(losses.values())).sum()
 

@@ -13,12 +13,26 @@ from mte.core.errors import UserError
 from mte.core.network import Network
 from mte.core.preprocessing import Preprocessing
 from mte.core.readout import Readout
+from mte.learner.reuse import Memory, Trunk
 
 
-def moving_average(student: Network, heads: Container[str]) -> Network:
+class Twin(Network):
+    """The student or its moving average. They start from one `trunk`, where that is the same."""
+
+    trunk: Trunk | None = None
+
+    def tokens(self, views: Tensor, mask: PatchMask | None, need_patches: bool) -> Tokens:
+        if self.trunk is None or mask is not None:
+            return super().tokens(views, mask, need_patches)
+        images, extra = views.flatten(0, 1), self.readout.extra_tokens()
+        start, blocks = self.trunk(views), self.trunk.blocks
+        return self.backbone.encode_rest(images, start, blocks, extra, need_patches)
+
+
+def moving_average(student: Network, heads: Container[str]) -> Twin:
     """A copy for the engine to average, with these heads and without predictors or drop-path."""
     kept = {name: head for name, head in student.heads.items() if name in heads}
-    teacher = deepcopy(Network(student.backbone, student.readout, kept)).requires_grad_(False)
+    teacher = deepcopy(Twin(student.backbone, student.readout, kept)).requires_grad_(False)
     teacher.learns = False
     for module in teacher.eval().modules():
         if isinstance(module, _BatchNorm):
@@ -46,14 +60,23 @@ class FrozenTeacher(Network):
         self.register_buffer("gain", (gain / own_gain).float())
         self.register_buffer("offset", ((offset - own_offset) / own_gain).float())
         self.requires_grad_(False).eval()
+        self.memory = Memory()
 
     def tokens(self, views: Tensor, mask: PatchMask | None, need_patches: bool) -> Tokens:
-        images = views.flatten(0, 1) * self.gain + self.offset
+        rows = self.memory.recall(views, self._rows)
+        patches = rows[:, 1:] if rows.shape[1] > 1 else None
+        return Tokens(rows[:, 0], patches, self.backbone.grid(self.size))
+
+    def _rows(self, images: Tensor) -> Tensor:
+        """(images, 1 + patches, dim), with the global token first."""
+        images = images * self.gain + self.offset
         if images.shape[1] != self.channels:
             images = images.mean(1, keepdim=True)
         if images.shape[2:] != self.size:
             images = F.interpolate(images, self.size, mode="bicubic", antialias=True)
-        return self.backbone.encode(images, need_patches=need_patches)
+        tokens = self.backbone.encode(images)
+        first = tokens.global_token[:, None]
+        return first if tokens.patches is None else torch.cat([first, tokens.patches], 1)
 
 
 def _to_stored(preprocessing: Preprocessing, ranged: bool) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ class MultiTokenConfig(Config):
     enabled: bool = True
     cls_tokens: NonNegativeInt = 4
     mask: bool = True  # the global token and the patches do not attend to auxiliary CLS tokens
+    cls_entry: Literal["input", "first_trained_block"] = "input"
     ten: bool = True
     ten_mlp_ratio: PositiveFloat = 4.0
     pooled_tokens: NonNegativeInt = 6

@@ -17,7 +17,14 @@ FUSED = "fused"
 
 
 class MultiToken(Readout):
-    def __init__(self, config: MultiTokenConfig, backbone: Backbone, grid: Size, seed: int) -> None:
+    def __init__(
+        self,
+        config: MultiTokenConfig,
+        backbone: Backbone,
+        grid: Size,
+        seed: int,
+        frozen_blocks: int = 0,
+    ) -> None:
         super().__init__()
         self.config = config
         self.cls_count = config.cls_tokens if backbone.takes_extra_tokens else 0
@@ -27,6 +34,11 @@ class MultiToken(Readout):
                 "This backbone takes no auxiliary CLS tokens, and mte.pooled_tokens is 0. "
                 "Raise mte.pooled_tokens, use a ViT, or set mte.enabled=false."
             )
+        self.entry = 0
+        if self.cls_count and config.cls_entry != "input":
+            if not backbone.splits:
+                raise UserError("This backbone takes tokens only at its input. Drop mte.cls_entry.")
+            self.entry = min(frozen_blocks, len(backbone.repeated_blocks()) - 1)
         self.cls_tokens: nn.Parameter | None = None
         self.enhancer: nn.Module | None = None
         self.pooling: nn.Module | None = None
@@ -53,7 +65,7 @@ class MultiToken(Readout):
     def extra_tokens(self) -> ExtraTokens | None:
         if self.cls_tokens is None:
             return None
-        return ExtraTokens(self.cls_tokens, read_only=self.config.mask)
+        return ExtraTokens(self.cls_tokens, self.config.mask, self.entry)
 
     def head(self, output: str, new_head: Callable[[int], nn.Module]) -> nn.Module:
         if output == GLOBAL:

@@ -9,9 +9,12 @@ from mte.core.objective import BaseObjective, Objective
 from mte.core.plugins import find_component
 from mte.objectives.byol import Byol
 from mte.objectives.dino import Dino
+from mte.objectives.dinov2 import Dinov2
+from mte.objectives.distill import Distill
 from mte.objectives.ibot import Ibot, PatchPrediction
 from mte.objectives.moby import Moby
 from mte.objectives.mocov3 import MocoV3
+from mte.objectives.simclr import Simclr
 from mte.objectives.supervised import Supervised
 
 OBJECTIVES: dict[str, type[Objective]] = {
@@ -21,6 +24,9 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "byol": Byol,
     "moby": Moby,
     "supervised": Supervised,
+    "simclr": Simclr,
+    "dinov2": Dinov2,
+    "distill": Distill,
 }
 
 

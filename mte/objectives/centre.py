@@ -1,4 +1,4 @@
-"""The running mean of the teacher's logits, which keeps one prototype from winning every image."""
+"""The running mean of a teacher's outputs, which keeps one prototype from winning every image."""
 
 import torch
 from torch import Tensor, nn

@@ -87,11 +87,14 @@ class Ibot(PatchPrediction, Dino):
         views, width = len(batch.global_views), 2 + DRAWS_PER_MASK
         draws = uniforms(self.setting.seed, "masks", batch.step, batch.places, views * width)
         draws = draws.reshape(-1, width)  # (batch * views, width)
-        low, high = self.config.mask_ratio
-        counts = ((low + draws[:, 0] * (high - low)) * grid[0] * grid[1]).round().astype(np.int64)
-        counts[draws[:, 1] >= self.config.mask_probability] = 0
+        counts = (self.masked_shares(batch, draws[:, :2]) * grid[0] * grid[1]).round().astype(int)
         masks = block_masks(grid, counts, draws[:, 2:])
         return masks.reshape(len(batch.places), views, -1).swapaxes(0, 1)
+
+    def masked_shares(self, batch: Batch, draws: NDArray[np.float64]) -> NDArray[np.float64]:
+        """(batch * views,), from two uniform numbers for each."""
+        (low, high), (size, chance) = self.config.mask_ratio, draws.T
+        return np.where(chance < self.config.mask_probability, low + size * (high - low), 0)
 
     def patch_target(
         self, head: PrototypeHead, patches: Tensor, masked: MaskedPatches, progress: float

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PrivateAttr
 
-from mte.backbones.config import BackboneConfig
+from mte.backbones.config import VIT, BackboneConfig
 from mte.backbones.timm_adapter import TimmBackbone
 from mte.core.backbone import Backbone
-from mte.core.config import Config, Operational, parse_config
+from mte.core.config import Config, Operational, flatten, parse_config
 from mte.core.errors import UserError
 from mte.core.identity import Identity
 from mte.core.overrides import Overrides, merge, parse_overrides
@@ -29,6 +29,12 @@ from mte.recipe.catalogue import find_recipe
 from mte.recipe.history import Origin, default_values
 
 Layer = dict[str, Any]
+AUTO = "auto"
+# The keys that may be `auto`, in the order in which they are then chosen for the data.
+CHOOSABLE = (
+    *("views.size", "teacher.size", "views.preset", "train.batch_size", "train.steps"),
+    *("optimizer.frozen_blocks", "views.pool"),
+)
 
 
 class Recipe(Config):
@@ -45,6 +51,23 @@ class Recipe(Config):
     monitor: Annotated[MonitorConfig, Operational] = MonitorConfig()
     report: Annotated[bool, Operational] = False  # end by writing report.html
     _origin: Origin = PrivateAttr(default_factory=Origin)
+    _undecided: tuple[str, ...] = PrivateAttr(())  # they hold their defaults until they are chosen
+    _stated_views: Layer = PrivateAttr(default_factory=dict)  # without what their preset adds
+
+    @property
+    def undecided(self) -> tuple[str, ...]:
+        return self._undecided
+
+    def deciding(self, key: str, value: Any) -> "Recipe":
+        """The recipe with a value for one of its `undecided` keys."""
+        name, leaf = key.split(".")
+        section = getattr(self, name)
+        stated = self._stated_views if name == "views" else section.model_dump()
+        stated = stated | {leaf: value}
+        decided = self.model_copy(update={name: parse_config(type(section), stated, name)})
+        decided._undecided = tuple(other for other in self._undecided if other != key)
+        decided._stated_views = stated if name == "views" else self._stated_views
+        return decided
 
     def mte_for(self, backbone: Backbone) -> MultiTokenConfig:
         """The `mte` section with the parts that this backbone really gets."""
@@ -59,6 +82,7 @@ class Recipe(Config):
         for name in self.position:
             scheme = find_component(name, SCHEMES, PositionScheme, "position")
             sections[f"position.{name}"] = scheme.config_type
+        facts = dict.fromkeys(self._undecided, AUTO) | dict(facts)
         return self._origin.identity(self, facts, free=["data.val", *free], sections=sections)
 
 
@@ -84,12 +108,16 @@ def load_recipe(
     for section in (
         _section(values, "objective"),
         _section(values, "position"),
-        _section(_section(values, "optimizer"), "freeze"),
+        *(_section(_section(values, "optimizer"), name) for name in ("freeze", "lr_scale")),
     ):
         for key in [key for key, value in section.items() if value is None]:
             del section[key]
+    undecided = tuple(key for key in CHOOSABLE if flatten(values).get(key) == AUTO)
+    for name, leaf in (key.split(".") for key in undecided):
+        del values[name][leaf]
     loaded = parse_config(Recipe, values)
-    loaded._origin = origin
+    loaded._origin, loaded._undecided = origin, undecided
+    loaded._stated_views = _section(values, "views") if undecided else {}
     _, options = find_objective(loaded.objective)
     return loaded.model_copy(
         update={"objective": loaded.objective | options.model_dump(mode="json")}
@@ -106,7 +134,7 @@ def recipe_values(recipe: Recipe) -> dict[str, Any]:
         ("teacher", "weights"),
     ):
         values[section][key] = _absolute(values[section][key])
-    return values
+    return merge(values, parse_overrides(dict.fromkeys(recipe.undecided, AUTO), Recipe))
 
 
 def _absolute(value: Any) -> Any:
@@ -147,7 +175,10 @@ def _without_superseded(inherited: Layer, layer: Layer) -> Layer:
     old = _section(kept, "backbone")
     name = old.get("name", BackboneConfig().name)
     if backbone.get("weights") is not None or backbone.get("name", name) != name:
-        kept["backbone"] = {key: old[key] for key in old.keys() & {"drop_path", "weights"}}
+        # Weights from timm are for the one architecture that is named beside them.
+        tied = name != VIT and str(old.get("weights")).startswith("timm:")
+        lasting = {"drop_path"} if tied else {"drop_path", "weights"}
+        kept["backbone"] = {key: old[key] for key in old.keys() & lasting}
         kept.pop("position", None)
     elif "position" in backbone:
         schemes = parse_config(

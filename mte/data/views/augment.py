@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mte.core.preprocessing import Preprocessing
-from mte.core.randomness import derive_seed, uniforms
+from mte.core.randomness import derive_seed, keyed_uniforms, uniforms
 from mte.data.pixels import normalise_, unit_floats, upload
 from mte.data.views import mixing, photometric, randaugment
 from mte.data.views.config import ViewsConfig
@@ -23,18 +23,28 @@ class Augmenter:
     ) -> None:
         self.views, self.preprocessing, self.seed, self.device = views, preprocessing, seed, device
 
-    def __call__(self, crops: Tensor, local: bool, step: int, places: range) -> Tensor:
+    def __call__(
+        self,
+        crops: Tensor,
+        local: bool,
+        step: int,
+        places: range,
+        view_ids: np.ndarray | None = None,
+    ) -> Tensor:
         """Normalised views from (views, batch, channels, height, width) crops, which may change."""
         count, views = len(crops), self.views
 
         def draw(purpose: str, width: int) -> Draws:
             """(views × batch, width). By purpose, so switching one off moves no other."""
             purpose = f"{'local' if local else 'global'} {purpose}"
+            if view_ids is not None:
+                return keyed_uniforms(self.seed, purpose, view_ids.ravel(), width)
             draws = uniforms(self.seed, purpose, step, places, count * width)
             return draws.reshape(-1, count, width).swapaxes(0, 1).reshape(-1, width)
 
         # 0 and 1 for the first and second global view, and so on in turn; 2 for local views.
         roles = np.repeat(np.full(count, 2) if local else np.arange(count) % 2, len(places))
+        roles = roles if view_ids is None else view_ids.ravel() % 2
         with torch.autocast("cuda" if self.device.type == "cuda" else "cpu", enabled=False):
             images = unit_floats(crops.to(self.device, non_blocking=True)).flatten(0, 1)
             self._orient_(images, draw("orientation", 3))

@@ -70,6 +70,7 @@ class ViewsConfig(Config):
     local_scale: Scale = (0.05, 0.4)
     aspect: Bounds = (3 / 4, 4 / 3)
     interpolation: Literal["bicubic", "bilinear"] = "bicubic"
+    pool: PositiveInt | None = None  # global views are drawn from so many fixed ones of each image
 
     flip: Share = 0.5
     vertical_flip: Share = 0.0
@@ -120,5 +121,10 @@ class ViewsConfig(Config):
             raise ValueError(
                 "CutMix and Mixup mix labels, so they are for supervised training on one view; "
                 "set views.preset=supervised, or views.cutmix=0 and views.mixup=0"
+            )
+        if self.pool is not None and (self.mixes or self.pool < self.global_count):
+            raise ValueError(
+                "a pool needs at least views.global_count views, and no CutMix or Mixup; raise "
+                "views.pool, or set it to null"
             )
         return self

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from mte.core.preprocessing import Preprocessing
-from mte.core.randomness import derive_seed, uniforms
+from mte.core.randomness import derive_seed, keyed_uniforms, uniforms
 from mte.data.decoding import decode
 from mte.data.pixels import Pixels, Unreadable, scale_pixels, unit_floats
 from mte.data.sources.base import Source, Stream
@@ -33,6 +33,7 @@ class Cropped(NamedTuple):
     crops: list[Tensor]
     indices: np.ndarray  # of the images that were used
     unreadable: dict[str, str]
+    view_ids: np.ndarray | None = None  # (global views, batch), with a pool
 
 
 class Cropper:
@@ -48,7 +49,7 @@ class Cropper:
         processes: int = 1,
     ) -> None:
         self.source, self.preprocessing, self.seed = source, preprocessing, seed
-        self.process, self.processes = process, processes
+        self.process, self.processes, self.pool = process, processes, views.pool
         groups = [
             (views.global_count, views.image_size, views.global_scale),
             (views.local_count, views.local_image_size, views.local_scale),
@@ -73,6 +74,7 @@ class Cropper:
             for number, group in enumerate(self.groups)
         ]
         indices, unreadable = np.array(job.indices), dict[str, str]()
+        slots = self._slots(job)
         crops = [_Views(group, batch, channels) for group in self.groups]
         tiny: dict[Any, dict[int, Pixels]] = defaultdict(dict)
         for row, (place, index) in enumerate(zip(job.places, job.indices, strict=True)):
@@ -80,6 +82,9 @@ class Cropper:
             if found is None:
                 return Cropped([], indices, unreadable)
             indices[row], pixels = found
+            if slots is not None:
+                slots[row] += indices[row] * self.pool
+                draws[0][row] = keyed_uniforms(self.seed, "crops", slots[row], DRAWS_PER_BOX)
             pixels = scale_pixels(pixels, self.preprocessing)
             # The way depends on the image alone, so its views do not depend on its batch.
             if self.tiny_views and max(pixels.shape[:2]) <= TINY_SIDE:
@@ -91,7 +96,19 @@ class Cropper:
             rows, stack = list(alike), np.array([*alike.values()])
             for group, views, numbers in zip(self.groups, crops, draws, strict=True):
                 views.put(rows, group.of_tiny_images(stack, numbers[rows]))
-        return Cropped([views.tensor for views in crops], indices, unreadable)
+        return Cropped(
+            [views.tensor for views in crops],
+            indices,
+            unreadable,
+            None if slots is None else slots.T,
+        )
+
+    def _slots(self, job: Job) -> np.ndarray | None:
+        """(batch, global views): which of its pool's views each image shows, none twice."""
+        if self.pool is None:
+            return None
+        order = uniforms(self.seed, "pool", job.step, job.places, self.pool).argsort(1)
+        return order[:, : self.groups[0].count]
 
     def _read(
         self, index: int, step: int, place: int, unreadable: dict[str, str]

@@ -1,8 +1,8 @@
 """Every process holds the whole model: one device, or Accelerate's DDP on several."""
 
 import warnings
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -35,9 +35,13 @@ class Replicated(Strategy):
         self, batch: Batch, progress: float, weight: Tensor | float, last: bool
     ) -> Tensor:
         ddp = self._model if isinstance(self._model, DistributedDataParallel) else None
+        frozen = [e.parameter for e in self.trained if batch.step < e.settings.first_step]
         with nullcontext() if last or ddp is None else ddp.no_sync():
-            loss = self._model(batch=batch, progress=progress)
-            (weight * (loss if ddp is None else _Reach.apply(loss, *self._parameters))).backward()
+            with _without_gradient(frozen):
+                loss = self._model(batch=batch, progress=progress)
+            root = _Reach.apply(loss, *self._parameters) if ddp or frozen else loss
+            with _without_gradient(frozen):  # again, for blocks that are recomputed
+                (weight * root).backward()
         return loss.detach()
 
     def gradients(self) -> list[Tensor]:
@@ -56,6 +60,17 @@ class Replicated(Strategy):
 
     def close(self) -> None:
         del self._model  # DDP's hooks go with it
+
+
+@contextmanager
+def _without_gradient(parameters: Sequence[Tensor]) -> Iterator[None]:
+    for parameter in parameters:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in parameters:
+            parameter.requires_grad_(True)
 
 
 class _Reach(torch.autograd.Function):

@@ -159,5 +159,11 @@ class RunFolder:
                     folder.rmdir()
 
 
+def stored_identity(run: Path) -> dict[str, Any]:
+    """Empty if the folder holds no run."""
+    path = run.expanduser() / MANIFEST
+    return dict(read_json(path, FORMAT_VERSION).get("identity") or {}) if path.is_file() else {}
+
+
 def _versioned(values: Mapping[str, Any]) -> str:
     return as_json({"format_version": FORMAT_VERSION, **values})

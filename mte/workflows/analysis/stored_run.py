@@ -70,7 +70,9 @@ class StoredRun:
             if name.startswith(prefix)
         }
         grid = backbone.grid(recipe.views.image_size)
-        readout = MultiToken(recipe.mte_for(backbone), backbone, grid, recipe.seed)
+        readout = MultiToken(
+            recipe.mte_for(backbone), backbone, grid, recipe.seed, recipe.optimizer.frozen_blocks
+        )
         load_strictly(readout, tensors, str(path))
         return readout.eval()
 

@@ -1,7 +1,9 @@
 """Builds all that a recipe describes, and refuses what cannot work. Writes nothing."""
 
 import logging
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -16,6 +18,7 @@ from mte.data.sources import Source, open_source
 from mte.data.views.variance import variance_warning
 from mte.engine.config import split_batch
 from mte.engine.parallel.launch import Processes
+from mte.engine.run.folder import stored_identity
 from mte.evaluation.monitor import KnnMonitor
 from mte.learner.learner import ObjectiveLearner, build_learner, check_pairing
 from mte.learner.teachers import FrozenTeacher
@@ -24,6 +27,7 @@ from mte.models.encoder import Encoder, resize_encoder
 from mte.models.loading import load_backbone, starting_backbone
 from mte.objectives import find_objective
 from mte.recipe.loading import Recipe
+from mte.workflows.pretrain.choices import decide
 
 logger = logging.getLogger(__name__)
 
@@ -44,9 +48,22 @@ class Assembly:
 
 
 def assemble(
-    recipe: Recipe, processes: Processes, start: Encoder | None = None, source: Source | None = None
+    recipe: Recipe,
+    processes: Processes,
+    start: Encoder | None = None,
+    source: Source | None = None,
+    out: str | os.PathLike[str] | None = None,
 ) -> Assembly:
-    """`start` stands in for the recipe's backbone, and `source` for its `data.train`."""
+    """`start` stands in for the recipe's backbone, and `source` for its `data.train`.
+
+    `out` is the folder that may hold this run already. The result's recipe has no `auto` left.
+    """
+    if recipe.undecided:
+        _check_objective(recipe)
+        source = _training_source(recipe) if source is None else source
+        recipe = decide(
+            recipe, source, processes, {} if out is None else stored_identity(Path(out))
+        )
     split = split_batch(recipe.train, processes.count)
     _check_objective(recipe)
     draft = None
@@ -76,12 +93,15 @@ def assemble(
     )
     total_steps = recipe.train.total_steps(loader.steps_per_epoch)
     knn = _knn_monitor(recipe, source, start.preprocessing, processes.device)
+    _reuse_frozen_work(recipe, learner, len(source))
     _apply_speed_settings(recipe, learner)
     return Assembly(recipe, source, start, teacher, learner, split, loader, total_steps, knn)
 
 
 def learner_without_data(recipe: Recipe) -> tuple[ObjectiveLearner, int]:
     """A learner to size up before `data.train` is known, and its number of channels."""
+    if recipe.undecided:
+        raise UserError("This recipe chooses settings from the images. Add data.train=FOLDER.")
     _check_objective(recipe)
     size = recipe.views.image_size
     if recipe.backbone.weights is None:
@@ -117,6 +137,8 @@ def _new_learner(
         classes=classes,
         seed=recipe.seed,
         frozen_teacher=frozen,
+        batch_size=recipe.train.batch_size,
+        frozen_blocks=recipe.optimizer.frozen_blocks,
     )
 
 
@@ -209,6 +231,17 @@ def _knn_monitor(
         return None
     workers = recipe.data.workers
     return KnnMonitor(source, val, preprocessing, recipe.monitor, device=device, workers=workers)
+
+
+def _reuse_frozen_work(recipe: Recipe, learner: ObjectiveLearner, images: int) -> None:
+    blocks = 0 if recipe.backbone.drop_path else recipe.optimizer.frozen_blocks
+    pooled_views, limit = images * (recipe.views.pool or 0), recipe.train.cache_mb << 20
+    if not learner.reuse_frozen_work(blocks, pooled_views, limit) and pooled_views:
+        logger.warning(
+            "views.pool limits the views, and saves no time here. That takes a frozen teacher, or "
+            "optimizer.frozen_blocks of a plain ViT without drop-path, with mte.cls_tokens=0 or "
+            "mte.cls_entry=first_trained_block."
+        )
 
 
 def _apply_speed_settings(recipe: Recipe, learner: ObjectiveLearner) -> None:

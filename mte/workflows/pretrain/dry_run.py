@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from mte.engine.config import split_batch
-from mte.engine.groups import check_optimizer
+from mte.engine.groups import check_optimizer, trained_parameters
 from mte.engine.parallel.launch import start_processes
 from mte.engine.precision import choose_precision
 from mte.engine.schedules import Schedules
@@ -28,13 +28,14 @@ def plan_run(recipe: Recipe, out: str | os.PathLike[str] | None) -> dict[str, An
     counted = recipe.model_copy(update={"train": plain})
     precision = choose_precision(recipe.train.precision, processes.device)
     derived: dict[str, Any] = {"device": processes.device.type, "precision": precision}
-    derived["batch"] = asdict(split_batch(recipe.train, processes.count))
     if recipe.data.train is None:
         learner, channels = learner_without_data(counted)
         steps = recipe.train.steps
         derived["data"] = "not given; RGB images are assumed"
     else:
-        run = assemble(counted, processes)
+        run = assemble(counted, processes, out=out)
+        train = run.recipe.train.model_copy(update={"compile": recipe.train.compile})
+        recipe = run.recipe.model_copy(update={"train": train})
         learner, channels, steps = run.learner, run.start.preprocessing.channels, run.total_steps
         if out is not None:
             derived["continues_a_run"] = run_folder(run, out).check()
@@ -45,11 +46,16 @@ def plan_run(recipe: Recipe, out: str | os.PathLike[str] | None) -> dict[str, An
             "epochs": round(steps / run.loader.steps_per_epoch, 2),
         }
         derived["preprocessing"] = run.start.preprocessing.model_dump(mode="json")
+    derived["batch"] = asdict(split_batch(recipe.train, processes.count))
     check_optimizer(learner, recipe.optimizer, processes)
     derived["grid"] = list(learner.student.backbone.grid(recipe.views.image_size))
     derived |= _schedule(recipe, steps)
 
     cost = _size(learner)
+    for parameter in set(learner.student.parameters()) - {
+        e.parameter for e in trained_parameters(learner, recipe.optimizer, 1)
+    }:
+        parameter.requires_grad_(False)
     flops = flops_per_image(learner, recipe.views, channels) * recipe.train.batch_size
     cost["gflop_per_step"] = _rounded(flops / 1e9)
     if steps is not None:

@@ -44,8 +44,8 @@ def train_recipe(
 ) -> TrainedRun:
     """Train, or continue what `out` holds. `start` and `source` are as in `assemble`."""
     processes = start_processes(recipe.train.device)
-    run = assemble(recipe, processes, start, source)
-    learner = run.learner
+    run = assemble(recipe, processes, start, source, out)
+    recipe, learner = run.recipe, run.learner
     folder = run_folder(run, out, starts_from_weights=start is not None)
     with _advice_on_memory(run), folder:
         earlier = on_main(lambda: _earlier_summary(folder))

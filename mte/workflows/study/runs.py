@@ -122,7 +122,7 @@ class StudyRuns:
             )
         steps = max(1, round(twin["steps"] * rival["seconds"] / twin["seconds"]))
         train = recipe.train.model_copy(update={"steps": steps, "epochs": None})
-        return recipe.model_copy(update={"train": train})
+        return recipe.model_copy(update={"train": train}).deciding("train.steps", steps)
 
     def _twin(self, cell: Cell) -> Cell:
         """The earlier arm with the same recipe, whose pace is also this one's."""

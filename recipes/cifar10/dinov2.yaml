@@ -1,0 +1,3 @@
+# DINOv2 on CIFAR-10, in minutes on a CPU
+base: cifar10/dino
+objective: {name: dinov2, balancing: sinkhorn, separate_patch_head: true}

@@ -1,0 +1,3 @@
+# SimCLR for trying a set-up in seconds
+base: tiny/mocov3
+objective: {name: simclr}
