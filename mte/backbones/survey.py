@@ -1,15 +1,23 @@
 """Learns the structure of an unknown model by watching one forward pass."""
 
+import copy
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 _BLOCK = re.compile(r"(block|neck|basic|residual\w*)\w{0,3}$", re.IGNORECASE)
+M = TypeVar("M", bound=nn.Module)
+
+
+def stand_in(model: M) -> M:
+    """A copy to experiment on, all trainable. Its weights share the original's memory."""
+    shared = {id(p): nn.Parameter(p.detach(), p.is_floating_point()) for p in model.parameters()}
+    return copy.deepcopy(model, shared)
 
 
 @contextmanager

@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from mte.backbones.sizes import multiples_around, show_size, size_error
-from mte.backbones.survey import evaluating, find_layers, parameters_behind
+from mte.backbones.survey import evaluating, find_layers, parameters_behind, stand_in
 from mte.core.backbone import Backbone, ExtraTokens, PatchMask, Size, Tokens
 from mte.core.errors import UserError
 
@@ -16,13 +17,17 @@ _SIZE_ERRORS = (AssertionError, RuntimeError, ValueError)
 class TimmBackbone(Backbone):
     """The global token is timm's own pooled feature, wherever that is as wide as the patches."""
 
-    def __init__(self, model: Any, arguments: dict[str, Any], image_size: Size) -> None:
+    def __init__(
+        self, model: Any, arguments: dict[str, Any], image_size: Size, timm_pools: bool = True
+    ) -> None:
         super().__init__()
         self.model: Any = model
         self.arguments = arguments  # with which `timm.create_model` builds `model`
         self.dim = model.num_features
         self.built_size = image_size
-        self.uses_timm_head = getattr(model, "head_hidden_size", self.dim) == self.dim
+        self.uses_timm_head = (
+            timm_pools and getattr(model, "head_hidden_size", self.dim) == self.dim
+        )
         if self.uses_timm_head and getattr(model, "global_pool", None) == "token":
             self.pool = "cls"
         self._grids: dict[Size, Size] = {}
@@ -30,11 +35,13 @@ class TimmBackbone(Backbone):
         with evaluating(model), torch.enable_grad():
             blank = self._blank(image_size)
             self._blocks, self._layers = find_layers(model, lambda: self._encode(blank))
-            used = parameters_behind(self._encode(blank).global_token)
+            # Only the graph is read, so no activation need be kept.
+            with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: blank):
+                used = parameters_behind(self._encode(blank).global_token)
         # Such as a head that widens the features. DDP waits for every trainable parameter.
-        for parameter in model.parameters():
-            if parameter not in used:
-                parameter.requires_grad_(False)
+        self._idle = [name for name, p in model.named_parameters() if p not in used]
+        for name in self._idle:
+            model.get_parameter(name).requires_grad_(False)
 
     def encode(
         self,
@@ -44,10 +51,10 @@ class TimmBackbone(Backbone):
         mask: PatchMask | None = None,
         need_patches: bool = True,
     ) -> Tokens:
-        if extra is not None or mask is not None:
+        if (extra is not None or mask is not None) and not self.takes_extra_tokens:
             raise ValueError("This backbone takes neither extra tokens nor a patch mask.")
         try:
-            return self._encode(images)
+            return self._reaching_idle_parameters(self._encode(images, extra, mask))
         except _SIZE_ERRORS:
             self.grid((images.shape[-2], images.shape[-1]))  # explains, if the size is the cause
             raise
@@ -66,7 +73,7 @@ class TimmBackbone(Backbone):
         problem = self._try(image_size)
         if problem is None:
             return self._grids[image_size]
-        usual = tuple(self.model.pretrained_cfg["input_size"][1:])
+        usual = tuple(self._card().get("input_size", (0, *self.built_size))[1:])
         patch = getattr(getattr(self.model, "patch_embed", None), "patch_size", 32)
         near = multiples_around(image_size, (patch, patch) if isinstance(patch, int) else patch)
         working = [size for size in (*near, self.built_size) if self._try(size) is None]
@@ -85,7 +92,7 @@ class TimmBackbone(Backbone):
         return self._layers[parameter_name.removeprefix("model.")]
 
     def patch_embedding(self) -> nn.Module | None:
-        first = self.model.pretrained_cfg.get("first_conv") or ()  # one name or several
+        first = self._card().get("first_conv") or ()  # one name or several
         names = "patch_embed", "stem", *([first] if isinstance(first, str) else first)
         modules = dict(self.model.named_modules())
         return next((modules[name] for name in names if name in modules), None)
@@ -96,8 +103,22 @@ class TimmBackbone(Backbone):
         except (AssertionError, AttributeError):
             super().set_grad_checkpointing(enable)
 
-    def _encode(self, images: Tensor) -> Tokens:
-        features = self.model.forward_features(images)
+    def _encode(
+        self, images: Tensor, extra: ExtraTokens | None = None, mask: PatchMask | None = None
+    ) -> Tokens:
+        return self._read_features(self.model.forward_features(images), images)
+
+    def _reaching_idle_parameters(self, tokens: Tokens) -> Tokens:
+        """A user's classifier cannot be frozen for them, so under DDP it gets zero gradients."""
+        if not (self._idle and dist.is_available() and dist.is_initialized()):
+            return tokens
+        global_token = tokens.global_token
+        for name, parameter in self.model.named_parameters():
+            if parameter.requires_grad and name in self._idle:
+                global_token = global_token + parameter.flatten()[:0].sum()
+        return Tokens(global_token, tokens.patches, tokens.grid, tokens.extra)
+
+    def _read_features(self, features: Any, images: Tensor) -> Tokens:
         maps = self._as_maps(features, images)
         patches = maps.flatten(1, 2)
         if self.uses_timm_head:
@@ -130,13 +151,18 @@ class TimmBackbone(Backbone):
         """Run this size once and note its grid. Returns what went wrong, if anything."""
         if image_size not in self._grids:
             try:
-                with evaluating(self.model), torch.no_grad():
-                    self._grids[image_size] = self._encode(self._blank(image_size)).grid
+                # Some models fill caches in eval mode, which further training would leave stale.
+                with torch.no_grad():
+                    tokens = stand_in(self).eval()._encode(self._blank(image_size))
+                self._grids[image_size] = tokens.grid
             except torch.OutOfMemoryError:
                 raise
             except _SIZE_ERRORS as error:
                 return str(error).partition("\n")[0].rstrip(".") or type(error).__name__
         return None
+
+    def _card(self) -> dict[str, Any]:
+        return getattr(self.model, "pretrained_cfg", {})  # only `create_model` gives it one
 
     def _blank(self, image_size: Size) -> Tensor:
         return next(self.model.parameters()).new_zeros(1, self.arguments["in_chans"], *image_size)

@@ -11,8 +11,8 @@ from timm.models.swin_transformer import SwinTransformer
 
 from mte.backbones.config import VIT, VIT_KEYS, VIT_POSITION, BackboneConfig
 from mte.backbones.swin import SwinBackbone
-from mte.backbones.timm_adapter import TimmBackbone
 from mte.backbones.timm_models import create_timm_model, plain_vit_keys
+from mte.backbones.timm_vit import adapter_for
 from mte.backbones.vit import VisionTransformer
 from mte.core.backbone import Backbone, Size
 from mte.core.config import Config
@@ -70,7 +70,7 @@ def build_backbone(spec: BackboneSpec, seed: int = 0) -> Backbone:
             if type(model) is SwinTransformer:
                 backbone = SwinBackbone(model, arguments, size, make_schemes)
             else:
-                backbone = TimmBackbone(model, arguments, size)
+                backbone = adapter_for(model)(model, arguments, size)
     if config.position != (NONE,) and not isinstance(backbone, _TAKE_SCHEMES):
         raise UserError(
             f"'{config.name}' takes no position scheme, because only plain ViTs and Swin are open "
