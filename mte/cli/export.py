@@ -20,8 +20,13 @@ def command(
     image_size: Annotated[
         str | None, typer.Option(metavar="N", help="Export at this size: 224, or 96,128.")
     ] = None,
+    head: Annotated[
+        bool,
+        typer.Option("--head", help="Include the classifier that `mte eval --out` saved as MODEL."),
+    ] = False,
 ) -> None:
-    """Write a backbone for use without this package, check it, and print how to load it."""
+    """Write a backbone or a classifier for use without this package, and print how to run it."""
     from mte.workflows.export import export_backbone
 
-    print(export_backbone(model, format=format, out=out, image_size=image_size)["snippet"])
+    result = export_backbone(model, format=format, out=out, image_size=image_size, head=head)
+    print(result["snippet"])

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from mte.core.backbone import Backbone
 
 LAST = "last"
+_PATCHES = "+patches"
 _BLOCKS = 4
 
 
@@ -17,6 +18,14 @@ class Head:
     features: str  # a name from `ProbeFeatures.columns`
     weight: Tensor  # (classes, columns)
     bias: Tensor  # (classes,)
+
+    @property
+    def reads_earlier_blocks(self) -> bool:
+        return self.features.removesuffix(_PATCHES) != LAST
+
+    @property
+    def reads_patch_mean(self) -> bool:
+        return self.features.endswith(_PATCHES)
 
 
 class ProbeFeatures(nn.Module):
@@ -43,7 +52,7 @@ class ProbeFeatures(nn.Module):
         dim = self.backbone.dim
         end = width - dim * self._patch_mean
         starts = {LAST: end - dim} | ({f"{LAST}{end // dim}": 0} if end > dim else {})
-        stops = {"": end} | ({"+patches": width} if self._patch_mean else {})
+        stops = {"": end} | ({_PATCHES: width} if self._patch_mean else {})
         return {
             a + b: slice(start, stop) for a, start in starts.items() for b, stop in stops.items()
         }

@@ -1,45 +1,41 @@
-"""The snippet that loads an export, and the model card that travels with it."""
+"""The model card that travels with an export."""
 
 from mte.core.preprocessing import Preprocessing
-from mte.export.formats import Usage
+from mte.export.formats import ExportedHead
+from mte.export.snippets import listed
 from mte.models.encoder import Encoder
 
 
-def snippet(usage: Usage, preprocessing: Preprocessing) -> str:
-    shape = (1, preprocessing.channels, *preprocessing.image_size)
-    values = "stored values" if preprocessing.low else "0 to 1"
-    lines = [
-        f"import numpy as np\n{usage.imports}\n\n{usage.load}\n",
-        f"pixels = np.zeros({shape}, np.float32)  # your images, resized and cropped: {values}",
-    ]
-    if preprocessing.low and preprocessing.high:
-        lines += [_per_channel("low", preprocessing.low), _per_channel("high", preprocessing.high)]
-        lines.append("pixels = np.clip((pixels - low) / (high - low), 0, 1)")
-    lines += [_per_channel("mean", preprocessing.mean), _per_channel("std", preprocessing.std)]
-    return "\n".join([*lines, "images = (pixels - mean) / std", usage.run, "print(features.shape)"])
-
-
-def model_card(encoder: Encoder, format: str, code: str) -> str:
+def model_card(encoder: Encoder, head: ExportedHead | None, format: str, code: str) -> str:
     config, preprocessing = encoder.spec.backbone, encoder.preprocessing
     height, width = preprocessing.image_size
     pooling = "the class token" if encoder.backbone.pool == "cls" else "the mean of the patches"
+    title, task = "Image backbone", "image-feature-extraction"
+    content = "It has no head, and nothing auxiliary is left in it."
+    output = f"(batch, {encoder.backbone.dim}): {pooling}"
+    parameters = sum(parameter.numel() for parameter in encoder.backbone.parameters())
+    if head:
+        title, task = "Image classifier", "image-classification"
+        content = "It is a backbone with a linear head, and holds its class names."
+        output = f"(batch, {len(head.classes)}): one logit for each class"
+        parameters += head.weight.numel() + head.bias.numel()
     return f"""---
 library_name: {format}
-pipeline_tag: image-feature-extraction
+pipeline_tag: {task}
 ---
 
-# Image backbone
+# {title}
 
-Exported with MTE. It has no head, and nothing auxiliary is left in it. The licences of its
+Exported with MTE. {content} The licences of its
 training data and of any weights that it started from still apply.
 
 | | |
 |---|---|
 | Architecture | {config.name} |
 | Position | {", ".join(config.position)} |
-| Parameters | {sum(parameter.numel() for parameter in encoder.backbone.parameters()):,} |
+| Parameters | {parameters:,} |
 | Input | float32, (batch, {preprocessing.channels}, {height}, {width}) |
-| Output | (batch, {encoder.backbone.dim}): {pooling} |
+| Output | {output} |
 
 ## Preprocessing
 
@@ -58,20 +54,12 @@ def _steps(preprocessing: Preprocessing) -> str:
     missing = "NaN" if preprocessing.nodata is None else f"NaN or {preprocessing.nodata:g}"
     span = "the full range of the file's integer type"
     if preprocessing.low and preprocessing.high:
-        span = f"the range from {_listed(preprocessing.low)} to {_listed(preprocessing.high)}"
+        span = f"the range from {listed(preprocessing.low)} to {listed(preprocessing.high)}"
     return (
         f"1. Scale {span} to 0–1, and clip. Set missing values ({missing}) to the mean.\n"
         f"2. Unless the image is {size} already, resize it ({preprocessing.interpolation}, "
         "antialiased, keeping its proportions) until it covers that size divided by "
         f"{preprocessing.crop_fraction:g}, and crop {size} from the centre.\n"
-        f"3. Subtract the mean {_listed(preprocessing.mean)}, "
-        f"and divide by {_listed(preprocessing.std)}."
+        f"3. Subtract the mean {listed(preprocessing.mean)}, "
+        f"and divide by {listed(preprocessing.std)}."
     )
-
-
-def _per_channel(name: str, values: tuple[float, ...]) -> str:
-    return f"{name} = np.float32({_listed(values)}).reshape(-1, 1, 1)"
-
-
-def _listed(values: tuple[float, ...]) -> str:
-    return "[" + ", ".join(f"{value:.9g}" for value in values) + "]"  # all that float32 holds

@@ -6,10 +6,30 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from mte.backbones.vit import VisionTransformer
 from mte.models.encoder import Encoder
+
+
+@dataclass(frozen=True)
+class ExportedHead:
+    """A linear classifier that is exported with its backbone."""
+
+    network: nn.Module  # from images to logits, as `mte predict` runs it
+    classes: tuple[str, ...]
+    weight: Tensor  # (classes, columns): the global tokens, then any patch mean
+    bias: Tensor  # (classes,)
+    reads_earlier_blocks: bool
+    reads_patch_mean: bool
+
+
+def network_of(encoder: Encoder, head: ExportedHead | None) -> nn.Module:
+    return encoder.backbone if head is None else head.network
+
+
+def output_name(head: ExportedHead | None) -> str:
+    return "features" if head is None else "logits"
 
 
 def why_not_a_stock_vit(encoder: Encoder) -> str | None:
@@ -42,24 +62,26 @@ class Usage:
     """Code that is both printed for the user and run to check the export."""
 
     imports: str
-    load: str  # defines `model`
-    run: str  # defines `features` from `images`, a normalised float32 array
+    load: str  # defines `model`, and with a head `classes`
+    run: str  # defines `features` or `logits` from `images`, a normalised float32 array
 
 
 class Format(ABC):
     name: str
     requires: tuple[str, ...] = ()  # modules, which the extra of this format's name installs
 
-    def obstacle(self, encoder: Encoder) -> str | None:
-        """What about `encoder` this format cannot express."""
+    def obstacle(self, encoder: Encoder, head: ExportedHead | None = None) -> str | None:
+        """What about them this format cannot express."""
         return None
 
     @abstractmethod
-    def write(self, encoder: Encoder, folder: Path, record: Mapping[str, Any]) -> dict[str, Any]:
+    def write(
+        self, encoder: Encoder, head: ExportedHead | None, folder: Path, record: Mapping[str, Any]
+    ) -> dict[str, Any]:
         """Write the weights into `folder`, and return the format's own part of config.json."""
 
     @abstractmethod
-    def usage(self, encoder: Encoder, path: Path) -> Usage:
+    def usage(self, encoder: Encoder, head: ExportedHead | None, path: Path) -> Usage:
         """For the exported folder, or for a graph's own file."""
 
 

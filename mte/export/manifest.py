@@ -6,17 +6,17 @@ from typing import Any
 
 from mte.core.errors import UserError
 from mte.core.files import read_json
-from mte.export.formats import antialiases
+from mte.export.formats import ExportedHead, antialiases
 from mte.models.encoder import EXPORT_KEY, EXPORT_VERSION, Encoder
 
 
-def describe(encoder: Encoder, format: str) -> dict[str, Any]:
+def describe(encoder: Encoder, head: ExportedHead | None, format: str) -> dict[str, Any]:
     return {
         "format": format,
         "format_version": EXPORT_VERSION,
         "preprocessing": encoder.preprocessing.model_dump(mode="json"),
         "antialias": antialiases(encoder),
-    }
+    } | ({"classes": head.classes} if head else {})
 
 
 def digests(folder: Path) -> dict[str, str]:

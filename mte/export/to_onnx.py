@@ -9,10 +9,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from mte.export.formats import (
-    GraphFormat,
-    Usage,
-)
+from mte.export.formats import ExportedHead, GraphFormat, Usage, network_of, output_name
 from mte.export.to_pt2 import DYNAMIC_BATCH, trace, untraceable
 from mte.models.encoder import EXPORT_KEY, Encoder
 
@@ -24,20 +21,22 @@ class Onnx(GraphFormat):
     name = "onnx"
     requires = ("onnx", "onnxruntime", "onnxscript")
 
-    def obstacle(self, encoder: Encoder) -> str | None:
-        size = sum(tensor.nbytes for tensor in encoder.backbone.state_dict().values())
+    def obstacle(self, encoder: Encoder, head: ExportedHead | None = None) -> str | None:
+        size = sum(tensor.nbytes for tensor in network_of(encoder, head).state_dict().values())
         return "more than 2 GB of weights" if size > _MOST_BYTES else None
 
-    def write(self, encoder: Encoder, folder: Path, record: Mapping[str, Any]) -> dict[str, Any]:
+    def write(
+        self, encoder: Encoder, head: ExportedHead | None, folder: Path, record: Mapping[str, Any]
+    ) -> dict[str, Any]:
         # onnxruntime, which checks the result, otherwise reports its use over the network.
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         try:
             # With a logit bias, the exporter's passes disagree on the fused kernel's strides.
             with sdpa_kernel(SDPBackend.MATH):
                 program = torch.onnx.export(
-                    trace(encoder),
+                    trace(encoder, head),
                     input_names=["images"],
-                    output_names=["features"],
+                    output_names=[output_name(head)],
                     dynamic_shapes=DYNAMIC_BATCH,
                     opset_version=_OPSET,
                     verbose=False,
@@ -51,12 +50,14 @@ class Onnx(GraphFormat):
         program.save(folder / "model.onnx", external_data=False)
         return {}
 
-    def usage(self, encoder: Encoder, path: Path) -> Usage:
-        return Usage(
-            "import onnxruntime",
-            f"model = onnxruntime.InferenceSession({str(path)!r})",
-            '(features,) = model.run(None, {"images": images})',
-        )
+    def usage(self, encoder: Encoder, head: ExportedHead | None, path: Path) -> Usage:
+        load = f"model = onnxruntime.InferenceSession({str(path)!r})"
+        run = f'({output_name(head)},) = model.run(None, {{"images": images}})'
+        if head is None:
+            return Usage("import onnxruntime", load, run)
+        record = f'model.get_modelmeta().custom_metadata_map["{EXPORT_KEY}"]'
+        load += f'\nclasses = json.loads({record})["classes"]'
+        return Usage("import json\nimport onnxruntime", load, run)
 
     def holds_record(self, path: Path) -> bool:
         import onnx

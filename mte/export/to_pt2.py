@@ -1,5 +1,6 @@
 """A `torch.export` program with a dynamic batch."""
 
+import io
 import json
 import zipfile
 from collections.abc import Mapping
@@ -10,10 +11,7 @@ import torch
 from torch.export import Dim, ExportedProgram
 
 from mte.core.errors import UserError
-from mte.export.formats import (
-    GraphFormat,
-    Usage,
-)
+from mte.export.formats import ExportedHead, GraphFormat, Usage, network_of, output_name
 from mte.models.encoder import EXPORT_KEY, Encoder
 
 DYNAMIC_BATCH = ({0: Dim("batch")},)
@@ -23,17 +21,25 @@ _RECORD = f"{EXPORT_KEY}.json"
 class Pt2(GraphFormat):
     name = "pt2"
 
-    def write(self, encoder: Encoder, folder: Path, record: Mapping[str, Any]) -> dict[str, Any]:
-        with (folder / "model.pt2").open("wb") as file:
-            torch.export.save(trace(encoder), file, extra_files={_RECORD: json.dumps(record)})
+    def write(
+        self, encoder: Encoder, head: ExportedHead | None, folder: Path, record: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        # Through memory, because torch's own writer aborts the process when a write fails.
+        archive = io.BytesIO()
+        torch.export.save(trace(encoder, head), archive, extra_files={_RECORD: json.dumps(record)})
+        (folder / "model.pt2").write_bytes(archive.getbuffer())
         return {}
 
-    def usage(self, encoder: Encoder, path: Path) -> Usage:
-        return Usage(
-            "import torch",
-            f"model = torch.export.load({str(path)!r}).module()",
-            "features = model(torch.from_numpy(images))",
+    def usage(self, encoder: Encoder, head: ExportedHead | None, path: Path) -> Usage:
+        run = f"{output_name(head)} = model(torch.from_numpy(images))"
+        if head is None:
+            return Usage("import torch", f"model = torch.export.load({str(path)!r}).module()", run)
+        load = (
+            f'extra = {{"{_RECORD}": ""}}\n'
+            f"model = torch.export.load({str(path)!r}, extra_files=extra).module()\n"
+            f'classes = json.loads(extra["{_RECORD}"])["classes"]'
         )
+        return Usage("import json\nimport torch", load, run)
 
     def holds_record(self, path: Path) -> bool:
         if not zipfile.is_zipfile(path):
@@ -42,11 +48,12 @@ class Pt2(GraphFormat):
             return any(name.endswith(f"/extra/{_RECORD}") for name in archive.namelist())
 
 
-def trace(encoder: Encoder) -> ExportedProgram:
+def trace(encoder: Encoder, head: ExportedHead | None) -> ExportedProgram:
     # Two images, because a batch of one would be taken for a constant.
     images = torch.zeros(2, encoder.preprocessing.channels, *encoder.preprocessing.image_size)
+    network = network_of(encoder, head)
     try:
-        program = torch.export.export(encoder.backbone, (images,), dynamic_shapes=DYNAMIC_BATCH)
+        program = torch.export.export(network, (images,), dynamic_shapes=DYNAMIC_BATCH)
     except Exception as error:  # users' own backbones and schemes can fail in any way
         raise untraceable(encoder, "torch.export", error) from None
     for node in program.graph.nodes:

@@ -6,9 +6,18 @@ from typing import Any
 
 import timm
 from timm.models import PretrainedCfg
+from torch import Tensor
 
 from mte.backbones.timm_adapter import TimmBackbone
-from mte.export.formats import Format, Usage, antialiases, stock_vit_tensors, why_not_a_stock_vit
+from mte.export.formats import (
+    ExportedHead,
+    Format,
+    Usage,
+    antialiases,
+    output_name,
+    stock_vit_tensors,
+    why_not_a_stock_vit,
+)
 from mte.models.encoder import Encoder
 from mte.models.weights.files import write_tensors
 
@@ -19,32 +28,42 @@ _VIT_NORM_EPS = 1e-6  # timm's config has no field for another
 class Timm(Format):
     name = "timm"
 
-    def obstacle(self, encoder: Encoder) -> str | None:
+    def obstacle(self, encoder: Encoder, head: ExportedHead | None = None) -> str | None:
         config = encoder.spec.backbone
+        if head and head.reads_earlier_blocks:
+            return "a head that reads several blocks"
+        if head and head.reads_patch_mean:
+            return "a head that reads the class token and the mean of the patches"
         if isinstance(encoder.backbone, TimmBackbone):
-            schemes = ",".join(config.position)
-            return None if schemes == "none" else f"the position scheme {schemes} on {config.name}"
+            if (schemes := ",".join(config.position)) != "none":
+                return f"the position scheme {schemes} on {config.name}"
+            if head and not _classifier_tensors(encoder, head):
+                return f"a plain linear head on {config.name}"
+            return None
         if config.norm_eps != _VIT_NORM_EPS:
             return f"a ViT whose LayerNorm has eps {config.norm_eps:g}"
         return why_not_a_stock_vit(encoder)
 
-    def write(self, encoder: Encoder, folder: Path, record: Mapping[str, Any]) -> dict[str, Any]:
+    def write(
+        self, encoder: Encoder, head: ExportedHead | None, folder: Path, record: Mapping[str, Any]
+    ) -> dict[str, Any]:
         backbone, preprocessing = encoder.backbone, encoder.preprocessing
         if isinstance(backbone, TimmBackbone):
-            name, tensors = (
-                encoder.spec.backbone.name.partition(".")[0],
-                backbone.model.state_dict(),
-            )
+            name, tensors = _architecture(encoder), backbone.model.state_dict()
             arguments = {k: v for k, v in backbone.arguments.items() if k != "drop_path_rate"}
         else:
             name, tensors, arguments = _VIT, stock_vit_tensors(encoder), _vit_arguments(encoder)
             if arguments["pos_embed"] == "none":
                 del tensors["pos_embed"]
+        if head:
+            tensors |= _classifier_tensors(encoder, head)
         write_tensors(folder / "model.safetensors", tensors)
+        labels: dict[str, Any] = {"num_classes": len(head.classes) if head else 0}
+        labels |= {"label_names": head.classes} if head else {}
         stock = timm.get_pretrained_cfg(name) or PretrainedCfg()
         return {
             "architecture": name,
-            "num_classes": 0,
+            **labels,
             "num_features": backbone.dim,
             "model_args": {k: v for k, v in arguments.items() if k != "num_classes"},
             "pretrained_cfg": {
@@ -55,23 +74,43 @@ class Timm(Format):
                 "crop_mode": "center",
                 "mean": preprocessing.mean,
                 "std": preprocessing.std,
-                "num_classes": 0,
+                "num_classes": labels["num_classes"],
                 "first_conv": stock.first_conv,
                 "classifier": stock.classifier,
             },
         }
 
-    def usage(self, encoder: Encoder, path: Path) -> Usage:
+    def usage(self, encoder: Encoder, head: ExportedHead | None, path: Path) -> Usage:
         backbone, run = encoder.backbone, "model(torch.from_numpy(images))"
         if isinstance(backbone, TimmBackbone) and not backbone.uses_timm_head:
             # Its head widens the features, and took no part in pretraining.
             axes = (1, 2) if getattr(backbone.model, "output_fmt", None) == "NHWC" else (2, 3)
             run = f"model.forward_features(torch.from_numpy(images)).mean({axes})"
-        return Usage(
-            "import timm\nimport torch",
-            f"model = timm.create_model({f'local-dir:{path}'!r}, pretrained=True).eval()",
-            f"features = {run}",
-        )
+        load = f"model = timm.create_model({f'local-dir:{path}'!r}, pretrained=True).eval()"
+        load += '\nclasses = model.pretrained_cfg["label_names"]' if head else ""
+        return Usage("import timm\nimport torch", load, f"{output_name(head)} = {run}")
+
+
+def _architecture(encoder: Encoder) -> str:
+    return encoder.spec.backbone.name.partition(".")[0]
+
+
+def _classifier_tensors(encoder: Encoder, head: ExportedHead) -> dict[str, Tensor]:
+    """The head under timm's names. Empty where timm's classifier is more than a linear map."""
+    backbone, parts = encoder.backbone, {"weight": head.weight, "bias": head.bias}
+    if not isinstance(backbone, TimmBackbone):
+        return {f"head.{kind}": tensor for kind, tensor in parts.items()}
+    if not backbone.uses_timm_head:
+        return {}
+    arguments = backbone.arguments | {"num_classes": len(head.classes)}
+    whole = timm.create_model(_architecture(encoder), **arguments).state_dict()
+    tensors = {}
+    for name in whole.keys() - backbone.model.state_dict().keys():
+        part = parts.get(name.rpartition(".")[2])
+        if part is None or part.numel() != whole[name].numel():
+            return {}
+        tensors[name] = part.reshape(whole[name].shape).clone()  # it may be a 1×1 convolution
+    return tensors
 
 
 def _vit_arguments(encoder: Encoder) -> dict[str, Any]:

@@ -5,43 +5,46 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from PIL.Image import Resampling
 from torch import Tensor
 
 from mte.backbones.config import BackboneConfig
 from mte.core.files import as_json
 from mte.core.preprocessing import Preprocessing
-from mte.export.formats import Format, Usage, stock_vit_tensors, why_not_a_stock_vit
+from mte.export.formats import ExportedHead, Format, Usage, stock_vit_tensors, why_not_a_stock_vit
 from mte.models.encoder import Encoder
 from mte.models.weights.files import write_tensors
 from mte.models.weights.transformers_names import to_transformers_names
 
-_CLASSES = {
-    "vit": "ViTModel",
-    "dinov2": "Dinov2Model",
-    "dinov2_with_registers": "Dinov2WithRegistersModel",
-}
+_FAMILIES = {"vit": "ViT", "dinov2": "Dinov2", "dinov2_with_registers": "Dinov2WithRegisters"}
 
 
 class Transformers(Format):
     name = "transformers"
     requires = ("transformers",)
 
-    def obstacle(self, encoder: Encoder) -> str | None:
+    def obstacle(self, encoder: Encoder, head: ExportedHead | None = None) -> str | None:
         if reason := why_not_a_stock_vit(encoder):
             return reason
         if encoder.backbone.pool != "cls":
             return "a ViT without a class token"
-        if _model_type(encoder.spec.backbone) != "vit":
+        if head and head.reads_earlier_blocks:
+            return "a head that reads several blocks"
+        if _model_type(encoder.spec.backbone, head) != "vit":
+            plain = _model_type(encoder.spec.backbone, None) == "vit"
+            cause = "a head on the mean of the patches" if plain else "LayerScale or registers"
             if encoder.preprocessing.image_size[0] != encoder.preprocessing.image_size[1]:
-                return "LayerScale or registers at an image size that is not square"
+                return f"{cause} at an image size that is not square"
             if not encoder.spec.backbone.mlp_ratio.is_integer():
-                return "LayerScale or registers with an mlp_ratio that is not a whole number"
+                return f"{cause} with an mlp_ratio that is not a whole number"
         return None
 
-    def write(self, encoder: Encoder, folder: Path, record: Mapping[str, Any]) -> dict[str, Any]:
+    def write(
+        self, encoder: Encoder, head: ExportedHead | None, folder: Path, record: Mapping[str, Any]
+    ) -> dict[str, Any]:
         config, (height, width) = encoder.spec.backbone, encoder.preprocessing.image_size
-        model_type, tensors = _model_type(config), stock_vit_tensors(encoder)
+        model_type, tensors = _model_type(config, head), stock_vit_tensors(encoder)
         own: dict[str, Any] = {"intermediate_size": int(config.dim * config.mlp_ratio)}
         if model_type != "vit":
             tensors = _as_dinov2(tensors, config)
@@ -50,10 +53,17 @@ class Transformers(Format):
                 "layerscale_value": config.layer_scale or 1.0,
             }
             own |= {"num_register_tokens": config.registers} if config.registers else {}
-        write_tensors(folder / "model.safetensors", to_transformers_names(tensors, model_type))
+        tensors = to_transformers_names(tensors, model_type)
+        if head:
+            tensors = _with_classifier(tensors, model_type, head)
+            own["id2label"] = dict(enumerate(head.classes))
+            own["label2id"] = {name: index for index, name in enumerate(head.classes)}
+        write_tensors(folder / "model.safetensors", tensors)
         (folder / "preprocessor_config.json").write_text(as_json(_processor(encoder.preprocessing)))
         return {
-            "architectures": [_CLASSES[model_type]],
+            "architectures": [
+                _FAMILIES[model_type] + ("ForImageClassification" if head else "Model")
+            ],
             "model_type": model_type,
             "image_size": height if height == width else [height, width],
             "num_channels": encoder.preprocessing.channels,
@@ -67,10 +77,17 @@ class Transformers(Format):
             **own,
         }
 
-    def usage(self, encoder: Encoder, path: Path) -> Usage:
+    def usage(self, encoder: Encoder, head: ExportedHead | None, path: Path) -> Usage:
+        if head:
+            return Usage(
+                "import torch\nfrom transformers import AutoModelForImageClassification",
+                f"model = AutoModelForImageClassification.from_pretrained({str(path)!r})\n"
+                "classes = model.config.id2label",
+                "logits = model(torch.from_numpy(images)).logits",
+            )
         # A ViT's pooler is a trained layer that these weights do not have.
         no_pooler = (
-            ", add_pooling_layer=False" if _model_type(encoder.spec.backbone) == "vit" else ""
+            ", add_pooling_layer=False" if _model_type(encoder.spec.backbone, None) == "vit" else ""
         )
         return Usage(
             "import torch\nfrom transformers import AutoModel",
@@ -79,10 +96,21 @@ class Transformers(Format):
         )
 
 
-def _model_type(config: BackboneConfig) -> str:
+def _model_type(config: BackboneConfig, head: ExportedHead | None) -> str:
     if config.registers:
         return "dinov2_with_registers"
-    return "dinov2" if config.layer_scale else "vit"
+    return "dinov2" if config.layer_scale or (head and head.reads_patch_mean) else "vit"
+
+
+def _with_classifier(
+    tensors: dict[str, Tensor], model_type: str, head: ExportedHead
+) -> dict[str, Tensor]:
+    """A ViT's classifier reads the class token, and DINOv2's always the patch mean after it."""
+    weight = head.weight
+    if model_type != "vit" and not head.reads_patch_mean:
+        weight = F.pad(weight, (0, weight.shape[1]))
+    inner = {f"{model_type}.{name}": tensor for name, tensor in tensors.items()}
+    return inner | {"classifier.weight": weight, "classifier.bias": head.bias}
 
 
 def _as_dinov2(tensors: dict[str, Tensor], config: BackboneConfig) -> dict[str, Tensor]:

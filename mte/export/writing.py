@@ -11,12 +11,10 @@ from pathlib import Path
 from mte.core.errors import UserError, suggest
 from mte.core.files import as_json, staged
 from mte.export import manifest
-from mte.export.card import model_card, snippet
+from mte.export.card import model_card
 from mte.export.check import largest_difference
-from mte.export.formats import (
-    Format,
-    GraphFormat,
-)
+from mte.export.formats import ExportedHead, Format, GraphFormat
+from mte.export.snippets import snippet
 from mte.export.to_onnx import Onnx
 from mte.export.to_pt2 import Pt2
 from mte.export.to_timm import Timm
@@ -55,10 +53,12 @@ def check_destination(out: Path, format: Format) -> None:
         raise UserError("An export cannot replace the working folder. Give --out a new folder.")
 
 
-def write_export(encoder: Encoder, format: Format, out: Path) -> tuple[str, float]:
-    """The snippet that loads it, and how far its features are from the backbone's."""
-    if obstacle := format.obstacle(encoder):
-        able = [name for name, other in FORMATS.items() if other.obstacle(encoder) is None]
+def write_export(
+    encoder: Encoder, head: ExportedHead | None, format: Format, out: Path
+) -> tuple[str, float]:
+    """The snippet that loads it, and how far its outputs are from the original's."""
+    if obstacle := format.obstacle(encoder, head):
+        able = [name for name, other in FORMATS.items() if not other.obstacle(encoder, head)]
         raise UserError(
             f"The {format.name} format cannot express {obstacle}. Use --format {' or '.join(able)}."
         )
@@ -66,20 +66,21 @@ def write_export(encoder: Encoder, format: Format, out: Path) -> tuple[str, floa
     graph = f"model.{format.name}" if isinstance(format, GraphFormat) else ""
 
     def code(path: Path) -> str:
-        return snippet(format.usage(encoder, path), encoder.preprocessing)
+        return snippet(format.usage(encoder, head, path), encoder.preprocessing, head is not None)
 
     # The card travels, so it names the export as it is seen from the folder that holds it.
     inside = "" if one_file else graph
-    card = model_card(encoder, format.name, code(Path(out.name) / inside))
-    record = manifest.describe(encoder, format.name)
+    card = model_card(encoder, head, format.name, code(Path(out.name) / inside))
+    record = manifest.describe(encoder, head, format.name)
     with staged(out) as new, _quietly():
         folder = new.with_name(f"{new.name}.parts") if one_file else new
         folder.mkdir()
-        config = format.write(encoder, folder, record | {"card": card})
+        config = format.write(encoder, head, folder, record | {"card": card})
         (folder / "README.md").write_text(card, encoding="utf-8")
         record["sha256"] = manifest.digests(folder)
         (folder / "config.json").write_text(as_json(config | {EXPORT_KEY: record}))
-        difference = largest_difference(encoder, format.usage(encoder, folder / graph), format.name)
+        usage = format.usage(encoder, head, folder / graph)
+        difference = largest_difference(encoder, head, usage, format.name)
         check_destination(out, format)  # again, as tracing may have taken minutes
         if one_file:
             (folder / graph).rename(new)

@@ -1,7 +1,6 @@
 """ONNX and `torch.export`: every position scheme, at a batch size that was not traced."""
 
 import json
-import logging
 import os
 
 import pytest
@@ -24,12 +23,6 @@ MODELS = {
     "pvg": {"depth": 2},
     "mpvg": {"name": SWIN["name"], "args": SWIN["args"] | {"depths": [1, 1]}},
 }
-
-
-@pytest.fixture(autouse=True)
-def _without_torchs_trace_log(monkeypatch):
-    """pytest's handlers switch it on, and it then prints every graph of every pass."""
-    monkeypatch.setattr(torch._logging._internal, "trace_log", logging.Logger("unheard"))
 
 
 def test_every_scheme_is_among_the_models():
@@ -66,3 +59,16 @@ def test_one_file_holds_the_preprocessing_and_the_card(tmp_path, format):
     path.write_bytes(b"somebody's model")
     with pytest.raises(mte.UserError, match="not an earlier export"):
         mte.export_backbone(tmp_path / "run", format=format, out=path)
+
+
+def test_a_pt2_that_the_disk_cannot_hold_is_an_error_and_not_an_abort(tmp_path):
+    resource = pytest.importorskip("resource")
+    small_encoder(depth=1, dim=128).save(tmp_path / "run")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, before[1]))
+    try:
+        with pytest.raises(mte.UserError, match="Free some disk space"):
+            mte.export_backbone(tmp_path / "run", format="pt2", out=tmp_path / "model.pt2")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
