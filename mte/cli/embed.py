@@ -1,5 +1,6 @@
 """`mte embed`."""
 
+from mte.cli.early import check_paths
 from typing import Annotated
 
 import typer
@@ -15,6 +16,8 @@ def command(
     image_size: ImageSize = None,
 ) -> None:
     """Write each image's features to a file."""
+    check_paths(source)
+
     from mte.workflows.evaluate.embed import embed
 
     embed(model, source, settings or (), out=out, image_size=image_size)

@@ -1,5 +1,7 @@
 """`mte eval`."""
 
+from typer.core import TyperCommand
+from mte.cli.early import check_paths
 import json
 import logging
 import sys
@@ -8,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from mte.cli.pretrain import STOPPED
+from mte.cli.pretrain import STOPPED, verdict_of
 
 MODEL_HELP = (
     "A run or exported folder, a weights file, timm:NAME, hf:OWNER/NAME, pixels, or random:MODEL "
@@ -32,12 +34,42 @@ _METRICS = {"top1": "top-1", "miou": "mIoU"}
 _LISTED_CLASSES = 20
 
 
+_SHARED_KEYS = "seed, label_fraction, check_overlap, device, images_per_pass and data.*"
+_PROBE_KEYS = "rates, held_out, train.epochs, train.steps, train.batch_size"
+PROTOCOLS = {
+    "knn": ("Score a backbone by its nearest neighbours.", "k, temperature, folds"),
+    "linear": ("Train a linear classifier on frozen features.", f"mode, {_PROBE_KEYS}, folds"),
+    "finetune": (
+        "Train the whole backbone on the labels.",
+        "preset, folds, backbone.drop_path, objective.*, optimizer.*, train.*, views.*, mte.*",
+    ),
+    "segment": ("Train a linear classifier on frozen patches.", f"ignore, patches, {_PROBE_KEYS}"),
+}
+
+
+class Command(TyperCommand):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        """Help for the protocol that was named, if one was."""
+        if (protocol := ctx.meta.get("protocol")) is not None:
+            summary, keys = PROTOCOLS[protocol]
+            self.help = f"{summary}\n\nIts keys are {keys}, {_SHARED_KEYS}."
+        else:
+            self.help = "\n\n".join(f"{name}: {text}" for name, (text, _) in PROTOCOLS.items())
+        super().format_help(ctx, formatter)
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.meta["protocol"] = next((word for word in args if word in PROTOCOLS), None)
+        return super().parse_args(ctx, args)
+
+
 def command(
     protocol: Annotated[str, typer.Argument(metavar="knn|linear|finetune|segment")],
     model: Model,
     train: Annotated[str, typer.Option(metavar="SOURCE", help=SOURCE_HELP)],
-    test: Annotated[str, typer.Option(metavar="SOURCE", help="The images that are scored.")],
     settings: Settings = None,
+    test: Annotated[
+        str | None, typer.Option(metavar="SOURCE", help="Without it, --train's labels are split.")
+    ] = None,
     image_size: ImageSize = None,
     baseline: Annotated[
         str | None, typer.Option(metavar="MODEL", help="A model to compare with, image by image.")
@@ -48,6 +80,7 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Score a backbone by k-NN, a linear probe, fine-tuning or a segmentation probe."""
+    check_paths(train, test)
     with redirect_stdout(sys.stderr):  # libraries print too, and standard output is the result's
         from mte.core.collectives import process_index
         from mte.workflows.evaluate.evaluate import evaluate
@@ -73,7 +106,7 @@ def command(
 
 def _lines(result: dict[str, Any]) -> list[str]:
     metric = result["metric"]
-    lines = _model_lines(result, metric)
+    lines = _model_lines(result, metric, result["folds"])
     if len(result["per_class"]) <= _LISTED_CLASSES:
         width = max(map(len, result["per_class"]))
         lines.append("  by class")
@@ -83,21 +116,22 @@ def _lines(result: dict[str, Any]) -> list[str]:
             )
     if "baseline" in result:
         difference = result["difference"]
-        low, high = difference["interval"]
-        verdict = (
-            "no gain: it is worse" if difference["verdict"] == "loss" else difference["verdict"]
-        )
-        lines += _model_lines(result["baseline"], metric)
-        lines.append(
-            f"Against the baseline: {difference['points']:+.2f} points "
-            f"(95% interval {low:+.2f} to {high:+.2f}), {verdict}"
-        )
+        verdict = verdict_of(difference)
+        if difference["sizes_differ"]:
+            sides = (scores["image_size"][0] for scores in (result, result["baseline"]))
+            verdict += ", but at {0} pixels against {1}. Add --image-size {0}".format(*sides)
+        lines += _model_lines(result["baseline"], metric, result["folds"])
+        lines.append(f"Against the baseline: {verdict}")
+    if result["overlap"]:
+        lines.append(f"{result['overlap']:,} of the test images are also training images.")
     return lines
 
 
-def _model_lines(scores: dict[str, Any], metric: str) -> list[str]:
+def _model_lines(scores: dict[str, Any], metric: str, folds: int | None) -> list[str]:
     low, high = scores["interval"]
     counts = f"{scores['n_train']:,} training and {scores['n_test']:,} test images"
+    if folds:
+        counts = f"{scores['n_test']:,} labelled images, cross-validated in {folds} folds"
     if excluded := sum(map(len, scores["excluded"].values())):
         counts += f"; {excluded:,} unreadable left out"
     rows = {_METRICS[metric]: f"{scores[metric]:.2f}  (95% interval {low:.2f} to {high:.2f})"}

@@ -1,5 +1,6 @@
 """`mte predict`."""
 
+from mte.cli.early import check_paths
 from typing import Annotated
 
 import typer
@@ -19,6 +20,8 @@ def command(
     settings: Settings = None,
 ) -> None:
     """Classify images with a saved probe or fine-tuned model."""
+    check_paths(source)
+
     from mte.workflows.evaluate.predict import predict
 
     predict(classifier, source, settings or (), out=out)

@@ -1,5 +1,6 @@
 """`mte pretrain`"""
 
+from mte.cli.early import check_paths, check_settings
 import os
 import shlex
 import shutil
@@ -10,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 STOPPED = 75  # EX_TEMPFAIL: saved and unfinished, so `mte pretrain … && next` goes no further
+_ONLY_FOR_TRAINING = {"train", "val", "streaming", "length", "shuffle_buffer", "reduced_decoding", "max_unreadable", "cache_mb"}
 
 
 def command(
@@ -28,7 +30,10 @@ def command(
     """Pretrain a backbone on images."""
     from mte.recipe.catalogue import find_recipe
 
-    find_recipe(recipe)  # a mistyped name should not wait for torch
+    find_recipe(recipe)
+    check_settings(overrides or ())
+    given = dict(text.partition("=")[::2] for text in overrides or ())
+    check_paths(given.get("data.train"), given.get("data.val"))
 
     from mte.core.collectives import process_index
     from mte.core.overrides import to_yaml
@@ -40,32 +45,74 @@ def command(
     elif not dry_run and not result["finished"]:
         raise typer.Exit(STOPPED)
     elif process_index() == 0 and out is not None:
-        _print_ending(Path(out), result)
+        _print_ending(Path(out).expanduser(), result)
 
 
 def _print_ending(run: Path, summary: dict[str, Any]) -> None:
     from mte.core.overrides import read_yaml
+
+    recipe = read_yaml(run / "config.yaml")
+    weights = recipe["backbone"]["weights"]
+    if "knn_end" in summary:
+        gain, folds = summary["knn_gain"], summary["knn_folds"]
+        print(
+            f"\nk-NN on {summary['knn_images']:,} images{', cross-validated' if folds else ''}: "
+            f"{summary['knn_start']:.1f}% at step 0, {summary['knn_end']:.1f}% at the end "
+            f"(raw pixels: {summary['knn_pixels']:.1f}%)."
+        )
+        print(f"Against {'the starting weights' if weights else 'step 0'}: {verdict_of(gain)}.")
+    elif weights:
+        print(
+            "\nThe gain over the starting weights is unverified, because there are no labels to "
+            "score on. Training can also do harm, so label a few hundred images and compare."
+        )
+    print(f"The backbone ({summary['parameters']:,} parameters) is in {run / 'backbone'}\n\nNext:")
+    for arguments in _next_commands(run, recipe, summary):
+        print(" ", shlex.join([*_program(), *arguments]))
+
+
+def verdict_of(difference: dict[str, Any]) -> str:
+    (low, high), verdict = difference["interval"], difference["verdict"]
+    verdict = "no gain: it is worse" if verdict == "loss" else verdict
+    return f"{difference['points']:+.2f} points (95% interval {low:+.2f} to {high:+.2f}), {verdict}"
+
+
+def _next_commands(run: Path, recipe: dict[str, Any], summary: dict[str, Any]) -> list[list[str]]:
+    """For the weights that scored best, which may be those that the run started from."""
+    from mte.data.config import PYTHON_PREFIX, DataConfig
     from mte.workflows.export import usual_format
 
-    if "knn_end" in summary:
-        start = f"{summary['knn_start']:.1f}% at step 0, " if "knn_start" in summary else ""
-        pixels = summary["knn_pixels"]
-        print(f"\nk-NN: {start}{summary['knn_end']:.1f}% at the end (raw pixels: {pixels:.1f}%).")
-    print(f"The backbone ({summary['parameters']:,} parameters) is in {run / 'backbone'}")
+    def typed(value: Any) -> str:
+        return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
-    data = read_yaml(run / "config.yaml")["data"]
-    train, val = data["train"], data["val"]
-    images = val if isinstance(val, str) else train
+    data, weights, model = recipe["data"], recipe["backbone"]["weights"], str(run)
+    keys = [
+        f"data.{key}={typed(value)}"
+        for key, value in data.items()
+        if key not in _ONLY_FOR_TRAINING and value != DataConfig.model_fields[key].default
+    ]
+    train, val, weights = (
+        None if value is None or PYTHON_PREFIX in typed(value) else typed(value)
+        for value in (data["train"], data["val"], weights)
+    )
+    size = ["--image-size", str(recipe["views"]["size"][0])] * (len(set(recipe["views"]["size"])) == 1)
+    baseline, options = ["--baseline", weights, *size] if weights else [], []
+    if weights and summary.get("knn_start", -1) >= summary.get("knn_best", 101):
+        model, baseline, options = weights, [], size
+    elif summary.get("knn_best", -1) > summary.get("knn_end", 101):
+        model = str(run / "best")
+
+    labelled = ["--train", train] if train and summary["labelled"] else []
+    if val and "knn_end" in summary:
+        labelled = [*labelled, "--test", val] if labelled and not summary["knn_folds"] else ["--train", val]
     commands = []
-    if isinstance(train, str) and isinstance(val, str) and summary["classes"]:
-        commands.append(["eval", "linear", str(run), "--train", train, "--test", val])
-    if isinstance(images, str):
-        commands.append(["embed", str(run), images, "--out", str(run / "features.npz")])
+    if labelled:
+        probe = ["--out", str(run / "probe")]
+        commands.append(["eval", "linear", model, *labelled, *keys, *baseline, *options, *probe])
+    if images := val or train:
+        commands.append(["embed", model, images, *keys, *options, "--out", str(run / "features.npz")])
     kind = usual_format(run / "backbone")
-    commands.append(["export", str(run), "--format", kind, "--out", str(run / kind)])
-    print("\nNext:")
-    for arguments in commands:
-        print(" ", shlex.join([*_program(), *arguments]))
+    return [*commands, ["export", model, *options, "--format", kind, "--out", str(run / kind)]]
 
 
 def _program() -> list[str]:

@@ -9,13 +9,13 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from mte.core.errors import UserError
-from mte.data.labels import match_labels
+from mte.data.labels import match_labels, require_labels
 from mte.data.sources import Source
 from mte.evaluation.features import extract_features
 from mte.evaluation.heads import Classifier, Head
-from mte.evaluation.knn import HEADLINE_K, TEMPERATURE, knn_rankings
+from mte.evaluation.knn import HEADLINE_K, TEMPERATURE, cross_validated_rankings, knn_rankings
 from mte.evaluation.scores import classification_scores, paired_difference, percentage, rank_classes
-from mte.evaluation.subsets import label_fraction
+from mte.evaluation.subsets import FOLDS, assign_folds, label_fraction
 from mte.evaluation.task import EvaluationConfig, Outcome, Task, named_exclusions
 from mte.models.encoder import Encoder
 
@@ -25,16 +25,34 @@ _REPORTED_KS = (10, 20, 100, 200)
 class Classification(Task):
     metric = "top1"
 
-    def __init__(self, train: Source, test: Source, config: EvaluationConfig) -> None:
+    def __init__(
+        self, train: Source, test: Source | None, config: EvaluationConfig, hold_out: bool = False
+    ) -> None:
+        """Without `test`, all folds of `train` are tested in turn or, with `hold_out`, the first."""
+        train, test = train.labelled() or train, test and (test.labelled() or test)
+        if test is None:
+            labels = require_labels(train).labels
+            folds = assign_folds(labels, train.groups, config.folds or FOLDS, config.seed)
+            if hold_out:
+                train, test = (train.subset(np.flatnonzero(x)) for x in (folds > 0, folds == 0))
+            else:
+                test, self.folds = train, folds
+        elif config.folds is not None:
+            raise UserError("folds divides --train where there is no --test. Drop one of the two.")
+        elif config.data.group_column is not None:
+            _refuse_shared_groups(train, test)
         classes, train_labels, test_labels = match_labels(train, test)
         if len(np.unique(train_labels)) < 2:
             raise UserError(
                 f"All training images belong to '{classes[train_labels[0]]}', so there is nothing "
                 "to tell apart. Give --train a source with two classes or more."
             )
-        if config.label_fraction < 1:
-            chosen = label_fraction(train_labels, config.label_fraction, config.seed)
+        chosen = label_fraction(train_labels, config.label_fraction, config.seed)
+        if self.folds is None and config.label_fraction < 1:
             train, train_labels = train.subset(chosen), train_labels[chosen]
+        # Under cross-validation every image is tested, and only these are learnt from.
+        self.teaches = torch.full((len(train),), self.folds is None)
+        self.teaches[[] if self.folds is None else chosen] = True
         self.train, self.test, self.classes = train, test, tuple(classes)
         self.train_labels = torch.tensor(train_labels, dtype=torch.int64)
         self.test_labels = torch.tensor(test_labels, dtype=torch.int64)
@@ -55,6 +73,14 @@ class Classification(Task):
         }
 
 
+def _refuse_shared_groups(train: Source, test: Source) -> None:
+    if shared := sorted(set(train.group_names() or ()) & set(test.group_names() or ())):
+        raise UserError(
+            f"{len(shared):,} groups, such as '{shared[0]}', are in both --train and --test. Give "
+            "all the images as --train, to be split by group, or drop data.group_column."
+        )
+
+
 class KnnConfig(EvaluationConfig):
     k: PositiveInt = HEADLINE_K
     temperature: PositiveFloat = TEMPERATURE
@@ -62,22 +88,22 @@ class KnnConfig(EvaluationConfig):
 
 def evaluate_knn(encoder: Encoder, task: Classification, config: KnnConfig) -> Outcome:
     bank = extract_features(encoder, task.train, config)
-    queries = extract_features(encoder, task.test, config)
-    rankings = knn_rankings(
-        bank.values,
-        task.train_labels[bank.indices],
-        queries.values,
-        device=encoder.device,
-        ks=sorted({config.k, *_REPORTED_KS}),
-        temperature=config.temperature,
-    )
+    votes, teaches = task.train_labels[bank.indices], task.teaches[bank.indices]
+    ks = sorted({config.k, *_REPORTED_KS})
+    options: dict[str, Any] = {"device": encoder.device, "ks": ks, "temperature": config.temperature}
+    if task.folds is None:
+        queries = extract_features(encoder, task.test, config)
+        rankings = knn_rankings(bank.values, votes, queries.values, **options)
+    else:
+        queries, folds = bank, torch.from_numpy(task.folds[bank.indices])
+        rankings = cross_validated_rankings(bank.values, votes, folds, bank.values, teaches, **options)
     labels = task.test_labels[queries.indices]
     by_k = {str(k): percentage(ranked[:, 0] == labels) for k, ranked in rankings.items()}
     return Outcome(
         rankings[config.k],
         queries.indices,
-        {"train": named_exclusions(task.train, bank), "test": named_exclusions(task.test, queries)},
-        n_train=len(bank.indices),
+        {"train": named_exclusions(task.train, bank), "test": {} if queries is bank else named_exclusions(task.test, queries)},
+        n_train=int(teaches.sum()),
         details={"k": config.k, "top1_by_k": by_k},
     )
 

@@ -50,6 +50,10 @@ class ReadingConfig(Config):
             raise ValueError("only pretraining can stream. Drop data.streaming.")
         return data
 
+    def read_once(self) -> DataConfig:
+        """The `data` keys for a command that reads each image once, and so caches none."""
+        return self.data.model_copy(update={"cache_mb": 0})
+
     @classmethod
     def with_workers(cls, workers: int | None) -> Self:
         return cls(data=DataConfig(workers=workers))

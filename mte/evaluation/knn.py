@@ -1,5 +1,7 @@
 """Weighted k-NN on cosine similarity: every k from one exact search, in bounded memory."""
 
+from typing import Any
+from mte.core.errors import UserError
 from collections.abc import Sequence
 
 import torch
@@ -91,3 +93,22 @@ def knn_rankings(
             votes.scatter_add_(1, voters[:, :k], weights[block, :k])
             ranked[block, position] = rank_classes(votes.log())
     return dict(zip(ks, join_shares(ranked, device).unbind(1), strict=True))
+
+
+def cross_validated_rankings(
+    bank: Tensor, labels: Tensor, folds: Tensor, queries: Tensor, votes: Tensor | None = None, **options: Any
+) -> dict[int, Tensor]:
+    """`knn_rankings` of each image among those of the other folds, or those that have `votes`.
+
+    `bank` and `queries` are features of the same images.
+    """
+    rankings: dict[int, Tensor] = {}
+    for fold in folds.unique():
+        held = folds == fold
+        voters = ~held if votes is None else ~held & votes
+        if not voters.any():
+            raise UserError("A fold has no images to compare with. Use more labelled images.")
+        found = knn_rankings(bank[voters], labels[voters], queries[held], **options)
+        for k, ranked in found.items():
+            rankings.setdefault(k, ranked.new_empty(len(labels), RANKS))[held] = ranked
+    return rankings

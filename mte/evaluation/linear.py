@@ -1,5 +1,7 @@
 """The linear probe, on features that are cached or computed afresh from augmented images."""
 
+import torch.nn.functional as F
+from mte.evaluation.scores import RANKS, rank_classes
 from collections.abc import Iterator
 from typing import Literal
 
@@ -32,34 +34,39 @@ class LinearConfig(ProbeConfig):
 
 
 def evaluate_linear(encoder: Encoder, task: Classification, config: LinearConfig) -> Outcome:
-    fit = _fit_cached if config.mode == "cached" else _fit_augmented
-    probe, excluded = fit(encoder, task, config)
+    if config.mode == "augmented":
+        if task.folds is not None:
+            raise UserError("mode=augmented is not cross-validated. Give --test, or mode=cached.")
+        probe, excluded = _fit_augmented(encoder, task, config)
+        details = {"mode": config.mode, **probe.details}
+        return evaluate_head(encoder, probe.head, task, config, excluded=excluded, details=details)
+
+    model = ProbeFeatures(encoder.backbone)
+    features = extract_features(encoder, task.train, config, model)
+    values, labels = features.values, task.train_labels[features.indices]
+    columns, teaches = model.columns(values.shape[1]), task.teaches[features.indices]
+
+    def fit(rows: Tensor, warn: bool) -> Probe:
+        own = values if rows.all() else values[rows]
+        kept, held = map(torch.from_numpy, split_training(labels[rows].numpy(), config))
+        arguments = own, labels[rows], (kept, held), columns, len(task.classes), config
+        return fit_cached(*arguments, score=accuracy, device=encoder.device, warn=warn)
+
+    probe, excluded = fit(teaches, warn=True), named_exclusions(task.train, features)
     details = {"mode": config.mode, **probe.details}
-    return evaluate_head(encoder, probe.head, task, config, excluded=excluded, details=details)
+    if task.folds is None:
+        return evaluate_head(encoder, probe.head, task, config, excluded=excluded, details=details)
+    folds, answers = torch.from_numpy(task.folds[features.indices]), labels.new_empty(len(labels), RANKS)
+    for fold in folds.unique():
+        head, held = fit(teaches & (folds != fold), warn=False).head, folds == fold
+        logits = F.linear(values[held][:, columns[head.features]], head.weight, head.bias)
+        answers[held] = rank_classes(logits)
+    left_out = {"train": excluded, "test": {}}
+    return Outcome(answers, features.indices, left_out, int(teaches.sum()), details, probe.head)
 
 
 def accuracy(predictions: Tensor, labels: Tensor) -> float:
     return percentage(predictions == labels)
-
-
-def _fit_cached(
-    encoder: Encoder, task: Classification, config: LinearConfig
-) -> tuple[Probe, dict[str, str]]:
-    model = ProbeFeatures(encoder.backbone)
-    features = extract_features(encoder, task.train, config, model)
-    labels = task.train_labels[features.indices]
-    kept, held = split_training(labels.numpy(), config)
-    probe = fit_cached(
-        features.values,
-        labels,
-        (torch.from_numpy(kept), torch.from_numpy(held)),
-        model.columns(features.values.shape[1]),
-        len(task.classes),
-        config,
-        score=accuracy,
-        device=encoder.device,
-    )
-    return probe, named_exclusions(task.train, features)
 
 
 def _fit_augmented(

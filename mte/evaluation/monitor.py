@@ -1,5 +1,8 @@
 """k-NN accuracy during training, by the protocol of `mte eval knn`."""
 
+from mte.evaluation.features import Features
+from mte.evaluation.overlap import count_overlap
+from mte.evaluation.sample import Sample
 import logging
 from dataclasses import replace
 
@@ -26,7 +29,6 @@ from mte.evaluation.subsets import hold_out, stratified
 logger = logging.getLogger(__name__)
 
 _KEPT_BYTES = 2**30
-_QUERY_SHARE = 0.2  # of `val`, when it has to supply the bank too
 
 
 class MonitorConfig(Config):
@@ -40,75 +42,62 @@ class MonitorConfig(Config):
         return step in (0, total_steps) or (every > 0 and step % every == 0)
 
 
-class KnnMonitor:
-    """Scores the same images at every call, so that a run's scores compare. All processes call it.
+def watched_images(
+    train: Source, val: Source | None, config: MonitorConfig, device: torch.device, workers: int | None
+) -> Sample | None:
+    """Where the labels of `train` can vote on `val`, they do. Else one set is cross-validated."""
+    bank = None if isinstance(train, Stream) else train.labelled()
+    queries = bank if val is None and config.use_train else val and val.labelled()
+    if not queries:
+        if val is not None:
+            logger.warning("data.val has no labels, so there will be no k-NN score.")
+        return None
+    if bank is not None and val is not None:
+        sample = Sample.of(bank, queries).at_most(config.bank, config.queries)
+        seen = count_overlap(sample.bank, sample.queries, device, workers)
+        if seen and process_index() == 0:
+            logger.warning(f"{seen:,} of {len(sample.queries):,} images of data.val are in data.train.")
+        if 2 * seen <= len(sample.queries):
+            return sample
+    logger.info(f"k-NN is cross-validated on the labelled images of {queries.description}.")
+    return Sample.cross_validated(queries).at_most(config.bank, None)
 
-    If `train` has no labels or is a stream, `val` is divided into the bank and the queries.
-    """
+
+class KnnMonitor:
+    """Scores the same images at every call, so that a run's scores compare. All processes call it."""
 
     def __init__(
-        self,
-        train: Source,
-        val: Source,
-        preprocessing: Preprocessing,
-        config: MonitorConfig,
-        *,
-        device: torch.device,
-        workers: int | None = None,
+        self, sample: Sample, preprocessing: Preprocessing, device: torch.device, workers: int | None = None
     ) -> None:
-        if val.labels is not None and (isinstance(train, Stream) or train.labels is None):
-            bank, queries = hold_out(val.labels, _QUERY_SHARE, seed=0)
-            if not len(queries):
-                raise UserError(
-                    "data.train has no labels, and data.val has only one image of each class, so "
-                    "k-NN has nothing to score. Add labelled images, or set data.val=null."
-                )
-            logger.info("data.train gives no labelled bank, so k-NN votes with most of data.val.")
-            train, val = val.subset(bank), val.subset(queries)
-        _, train_labels, val_labels = match_labels(train, val)
-        self._preprocessing, self._device = preprocessing, device
-        self._bank = _Images(train, train_labels, config.bank, device, workers)
-        self._queries = _Images(val, val_labels, config.queries, device, workers)
+        self.sample, self._preprocessing, self._device = sample, preprocessing, device
+        self._bank = _Images(sample.bank, device, workers)
+        self._queries = _Images(sample.queries, device, workers)
 
-    def __call__(self, backbone: Model) -> float:
-        """Top-1 in per cent. `backbone` is on the monitor's device, and is left as it was."""
-        return self._score(backbone, self._preprocessing)
+    def hits(self, backbone: Model, preprocessing: Preprocessing | None = None) -> Tensor:
+        """Whether each query is named rightly. `backbone` is on the device, and is left as it was."""
+        preprocessing = preprocessing or self._preprocessing
+        bank = queries = self._bank.features(backbone, preprocessing)
+        if self.sample.folds is None:
+            queries = self._queries.features(backbone, preprocessing)
+        return self.sample.hits(bank, queries, self._device)
 
     def pixel_score(self) -> float:
         """The score of the pixels themselves, made smaller if the images are large."""
         size = pixel_size(self._preprocessing.image_size)
-        return self._score(
-            nn.Flatten(), self._preprocessing.model_copy(update={"image_size": size})
-        )
-
-    def _score(self, model: Model, preprocessing: Preprocessing) -> float:
-        bank, bank_labels = self._bank.features(model, preprocessing)
-        queries, labels = self._queries.features(model, preprocessing)
-        ranked = knn_rankings(bank, bank_labels, queries, device=self._device)[HEADLINE_K]
-        return percentage(ranked[:, 0] == labels)
+        smaller = self._preprocessing.model_copy(update={"image_size": size})
+        return percentage(self.hits(nn.Flatten(), smaller))
 
 
 class _Images:
-    """A fixed choice of labelled images. Small ones are decoded once and kept."""
+    """Small images are decoded once and kept."""
 
-    def __init__(
-        self,
-        source: Source,
-        labels: NDArray,
-        limit: int | None,
-        device: torch.device,
-        workers: int | None,
-    ) -> None:
-        if limit is not None and limit < len(source):
-            chosen = stratified(labels, limit, seed=0)
-            source, labels = source.subset(chosen), labels[chosen]
-        self._source, self._labels = source, labels
-        self._device, self._reading = device, ReadingConfig.with_workers(workers)
+    def __init__(self, source: Source, device: torch.device, workers: int | None) -> None:
+        self._source, self._device = source, device
+        self._reading = ReadingConfig.with_workers(workers)
         self._kept: dict[Preprocessing, list[EvalBatch]] = {}
         self._reported: set[int] = set()
 
-    def features(self, model: Model, preprocessing: Preprocessing) -> tuple[Tensor, Tensor]:
-        """The features and labels of the readable images."""
+    def features(self, model: Model, preprocessing: Preprocessing) -> Features:
         batches = own_batches(self._source, preprocessing, self._device, self._reading)
         values = len(self._source) * preprocessing.channels * np.prod(preprocessing.image_size)
         if 4 * values <= _KEPT_BYTES:
@@ -125,4 +114,4 @@ class _Images:
             if place not in self._reported and process_index() == 0:
                 logger.warning("k-NN leaves out %s: %s", self._source.name(place), reason)
             self._reported.add(place)
-        return features.values, torch.from_numpy(self._labels[features.indices]).long()
+        return features

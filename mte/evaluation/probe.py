@@ -79,6 +79,7 @@ def fit_cached(
     *,
     score: Callable[[Tensor, Tensor], float],
     device: torch.device,
+    warn: bool = True,
 ) -> Probe:
     """Choose on the held-out rows, then train the winner again on all rows."""
     dim = min(run.stop - run.start for run in columns.values())
@@ -93,18 +94,18 @@ def fit_cached(
 
     kept, held = split
     grid = trained(columns, config.rates, kept)
-    winner, details = choose(grid, features[held], labels[held], score)
+    winner, details = choose(grid, features[held], labels[held], score, warn)
     run = {winner.features: columns[winner.features]}
     return Probe(trained(run, (winner.rate,), torch.arange(len(labels))).head(winner), details)
 
 
 def choose(
-    grid: ProbeGrid, features: Tensor, labels: Tensor, score: Callable[[Tensor, Tensor], float]
+    grid: ProbeGrid, features: Tensor, labels: Tensor, score: Callable[[Tensor, Tensor], float], warn: bool = True
 ) -> tuple[Trial, dict[str, Any]]:
     """The best classifier on these held-out samples, and an account of the choice."""
     trials = grid.assess(features, labels, score)
     winner = trials[0]
-    if grid.at_edge(winner):
+    if warn and grid.at_edge(winner):
         factor = 2 if winner.rate == max(grid.rates) else 0.5
         further = ",".join(f"{winner.rate * factor**power:g}" for power in range(-1, 5))
         _warn(

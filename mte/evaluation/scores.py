@@ -40,7 +40,7 @@ def classification_scores(ranked: Tensor, labels: Tensor, classes: Sequence[str]
     tested = [accuracy for accuracy in per_class.values() if accuracy is not None]
     return {
         "top1": percentage(hits),
-        "interval": [100 * bound for bound in _wilson(int(hits.sum()), len(hits))],
+        "interval": interval(hits),
         "top5": percentage((ranked == labels[:, None]).any(1)) if len(classes) > RANKS else None,
         "balanced": sum(tested) / len(tested),
         "per_class": per_class,
@@ -67,8 +67,10 @@ def comparison(points: float, low: float, high: float) -> dict[str, Any]:
     return {"points": points, "interval": [low, high], "verdict": verdict}
 
 
-def _wilson(right: int, count: int) -> tuple[float, float]:
+def interval(hits: Tensor) -> list[float]:
+    """Wilson's, for the percentage."""
+    right, count = int(hits.sum()), len(hits)
     centre = right + _Z**2 / 2
     margin = _Z * sqrt(right * (count - right) / count + _Z**2 / 4)
     low, high = ((centre + sign * margin) / (count + _Z**2) for sign in (-1, 1))
-    return 0.0 if right == 0 else low, 1.0 if right == count else high
+    return [0.0 if right == 0 else 100 * low, 100.0 if right == count else 100 * high]

@@ -1,11 +1,14 @@
 """Seeded, class-balanced parts of a labelled set."""
 
+import warnings
+from mte.core.errors import UserError
 import numpy as np
 from numpy.typing import NDArray
 
 from mte.core.randomness import derive_seed
 
 Indices = NDArray[np.int64]
+FOLDS = 5
 
 
 def stratified(labels: NDArray, count: int, seed: int) -> Indices:
@@ -26,6 +29,28 @@ def hold_out(labels: NDArray, share: float, seed: int) -> tuple[Indices, Indices
     order = _order(labels, seed, "hold-out")
     kept = max(len(labels) - max(1, round(share * len(labels))), len(np.unique(labels)))
     return np.sort(order[:kept]), np.sort(order[kept:])
+
+
+def assign_folds(labels: NDArray, groups: NDArray | None, count: int, seed: int) -> Indices:
+    """Each image's fold, with classes in proportion and each group within one fold.
+
+    There are fewer than `count` folds only where there are too few images or groups.
+    """
+    from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold  # a slow import
+
+    count = min(count, np.bincount(labels).max(), count if groups is None else len(set(groups)))
+    if count < 2:
+        raise UserError(
+            "The labelled images cannot be split: that takes two images of a class, and two groups "
+            "if data.group_column is set. Label more images, or give separate test images."
+        )
+    splitter = StratifiedKFold if groups is None else StratifiedGroupKFold
+    splits = splitter(count, shuffle=True, random_state=seed).split(labels, labels, groups)
+    folds = np.empty(len(labels), np.int64)
+    with warnings.catch_warnings(action="ignore"):  # of classes with fewer images than folds
+        for fold, (_, held) in enumerate(splits):
+            folds[held] = fold
+    return np.unique(folds, return_inverse=True)[1]  # a large group can leave a fold empty
 
 
 def _order(labels: NDArray, seed: int, purpose: str) -> Indices:

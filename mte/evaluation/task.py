@@ -1,5 +1,6 @@
 """What every protocol is given, and what it gives back."""
 
+from mte.core.config import Operational
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Annotated, Any
@@ -17,6 +18,8 @@ from mte.evaluation.heads import Head
 class EvaluationConfig(ReadingConfig):
     seed: NonNegativeInt = 0
     label_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    folds: Annotated[int, Field(ge=2)] | None = None  # without test images; null: five
+    check_overlap: Annotated[bool, Operational] = True
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Task(ABC):
     train: Source
     test: Source
     classes: tuple[str, ...]
+    folds: NDArray[np.int64] | None = None  # of each image, where `test` is `train` cross-validated
 
     @abstractmethod
     def scores(self, answers: Tensor, indices: NDArray[np.int64]) -> dict[str, Any]: ...

@@ -15,7 +15,7 @@ from mte.data.sources import open_source
 from mte.evaluation.analyses.maps import attention_maps, patch_pca, pooled_terms
 from mte.evaluation.analyses.positions import PositionCorrelation, has_layerwise_position
 from mte.evaluation.analyses.robustness import corrections, same_framing, shift
-from mte.evaluation.analyses.sample import Sample
+from mte.evaluation.sample import Sample
 from mte.evaluation.analyses.similarity import (
     cluster_nmi,
     linear_cka,

@@ -47,7 +47,20 @@ def cosine(first, final, progress):
 
 def test_the_tables_cover_every_recipe():
     shipped = {name for name in shipped_recipes() if name.startswith("imagenet/")}
-    assert shipped == {f"imagenet/{name}" for name in SCHEDULES}
+    assert shipped == {f"imagenet/{name}" for name in (*SCHEDULES, "dinov2_vits")}
+
+
+def test_dinov2_which_counts_in_steps():
+    recipe = load_recipe("imagenet/dinov2_vits")
+    optimizer, (_, config) = recipe.optimizer, find_objective(recipe.objective)
+    schedules = Schedules(optimizer, recipe.teacher, recipe.train.batch_size, recipe.train.steps)
+    assert (recipe.train.steps, recipe.train.batch_size) == (125_000, 1024)
+    assert (schedules.warmup_steps, schedules.lr(12_500), schedules.momentum(0)) == (12_500, 4e-3, 0.992)
+    assert config.teacher_temperature_at(18_750 / 125_000) == pytest.approx(0.055)
+    assert (config.prototypes, config.learn_gain, config.balancing) == (65536, True, "centring")
+    assert (optimizer.freeze, optimizer.lr_scale) == ({"prototypes": 0.01}, {"patch_embedding": 0.2})
+    assert (optimizer.layer_decay, recipe.backbone.drop_path, optimizer.clip) == (0.9, 0.3, 3)
+    assert (recipe.views.local_count, recipe.views.local_scale) == (8, (0.05, 0.32))
 
 
 @pytest.mark.parametrize("name", SCHEDULES)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mte.core.backbone import Backbone
-from mte.evaluation.analyses.sample import Sample
+from mte.evaluation.sample import Sample
 from mte.evaluation.analyses.similarity import cluster_nmi, linear_cka
 from mte.evaluation.features import Features
 from mte.evaluation.scores import percentage

@@ -14,7 +14,7 @@ from mte.engine.config import Device
 from mte.engine.parallel.launch import on_main, start_processes
 from mte.evaluation.analyses.positions import PositionCorrelation, has_layerwise_position
 from mte.evaluation.analyses.robustness import check_conditions
-from mte.evaluation.analyses.sample import Sample
+from mte.evaluation.sample import Sample
 from mte.evaluation.analyses.tokens import AllTokens, analyse_tokens, token_names
 from mte.evaluation.features import Features, Model, ReadingConfig, extract_features
 from mte.models.encoder import Encoder

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from mte.core.errors import UserError
 from mte.evaluation.analyses import robustness
-from mte.evaluation.analyses.sample import Sample
+from mte.evaluation.sample import Sample
 from mte.evaluation.features import Features, ReadingConfig, extract_features
 from mte.models.encoder import Encoder, resize_encoder
 

@@ -14,7 +14,7 @@ from mte.data.sources import Source, open_source
 from mte.engine.parallel.launch import on_main
 from mte.engine.run import folder as run_folder
 from mte.engine.run.checkpoints import Checkpoint, newest_whole_checkpoint
-from mte.evaluation.analyses.sample import Sample
+from mte.evaluation.sample import Sample
 from mte.models.encoder import Encoder, read_encoder
 from mte.models.weights.strict import load_strictly
 from mte.multitoken.readout import MultiToken
@@ -57,7 +57,7 @@ class StoredRun:
         recipe, backbone = self.recipe, encoder.backbone
         if not recipe.mte.enabled:
             return None
-        path = on_main(lambda: newest_whole_checkpoint(self.path / "checkpoints"))
+        path = on_main(lambda: newest_whole_checkpoint(self.path / "checkpoints", tidy=False))
         checkpoint = None if path is None else Checkpoint(path)
         if checkpoint is None or checkpoint.progress.step != (self.summary or {}).get("steps"):
             return None
@@ -90,7 +90,7 @@ class StoredRun:
             assert bank is not None
             note = "There are no test images, so a tenth of the training images stand in for them."
             return Sample.within(bank), [note]
-        if bank is None or (bank.labels is None and queries.labels is not None):
+        if bank is None or (not bank.labelled() and queries.labelled()):
             return Sample.within(queries), ["Most of the test images serve as the bank."]
         return Sample.of(bank, queries), []
 

@@ -35,20 +35,20 @@ def embed(
 ) -> dict[str, Any]:
     """`features` and `paths` of the readable images in order, `labels` if any, and `excluded`.
 
-    `out` is a new `.npz` or `.parquet` file.
+    An image without a label has "". `out` is a new `.npz` or `.parquet` file.
     """
     config = configure(ReadingConfig, overrides)
     processes = start_processes(config.device)
     path = None if out is None else on_main(lambda: new_file(out, tuple(_WRITERS)))
-    images = open_source(source, config.data)
+    images = open_source(source, config.read_once())
     encoder = load_for_images(model, images, config.data, image_size).to(processes.device)
     features = extract_features(encoder, images, config)
     arrays = {
         "features": features.values.numpy(),
         "paths": np.array([images.name(place) for place in features.indices.tolist()]),
     }
-    if images.classes is not None and images.labels is not None:
-        arrays["labels"] = np.array(images.classes)[images.labels[features.indices]]
+    if (labels := images.label_names()) is not None:
+        arrays["labels"] = np.array([labels[place] or "" for place in features.indices.tolist()])
     excluded = named_exclusions(images, features)
     report_exclusions(excluded, "the features")
     if path is not None:
@@ -66,7 +66,7 @@ def _write_parquet(path: Path, arrays: dict[str, NDArray]) -> None:
     features = arrays["features"]
     # Parquet text must be UTF-8, which a file's name need not be.
     columns = {
-        column: pa.array([text.encode(errors="backslashreplace").decode() for text in arrays[key]])
+        column: pa.array([t.encode(errors="backslashreplace").decode() or None for t in arrays[key]])
         for column, key in (("path", "paths"), ("label", "labels"))
         if key in arrays
     }

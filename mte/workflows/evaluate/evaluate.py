@@ -1,5 +1,9 @@
 """`mte eval`: one protocol on a model and, for comparison, on a baseline."""
 
+import torch
+from mte.backbones.sizes import show_size
+from mte.core.collectives import process_index
+from mte.evaluation.overlap import count_overlap, count_overlap_of_folds
 import logging
 import os
 from collections.abc import Callable
@@ -55,15 +59,15 @@ def evaluate(
     overrides: Overrides = (),
     *,
     train: Any,
-    test: Any,
+    test: Any = None,
     image_size: int | tuple[int, int] | None = None,
     baseline: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Score MODEL by `knn`, `linear`, `finetune` or `segment`, and return what `--json` prints.
 
-    `train` and `test` are each a SOURCE or a torch `Dataset`. Under a launcher, all processes
-    call this and all get the result.
+    `train` and `test` are each a SOURCE or a torch `Dataset`. Without `test`, the labelled images
+    of `train` are split. Under a launcher, all processes call this and all get the result.
     """
     root = None if out is None else Path(out).expanduser()
     origin = origin_of_run(root)
@@ -93,6 +97,7 @@ def evaluate(
         on_main(lambda: results.check_folder(root, identity, written))
         folders = [root, root / results.BASELINE]
 
+    overlap, sizes_differ = _overlap(task, config, processes.device), _warn_of_sizes(encoders)
     evaluated = []
     for encoder, folder in zip(encoders, folders, strict=False):
         logger.info("Evaluating %s at %d×%d", encoder.name, *encoder.preprocessing.image_size)
@@ -105,11 +110,14 @@ def evaluate(
             results.report_exclusions(excluded, f"--{split}")
         evaluated.append(_Evaluated(encoder, outcome, folder))
 
-    result = {"format_version": results.FORMAT_VERSION, "protocol": protocol, "metric": task.metric}
+    result: dict[str, Any] = {"format_version": results.FORMAT_VERSION, "protocol": protocol, "metric": task.metric}
     result |= _describe(evaluated[0], task)
+    result["folds"] = None if task.folds is None else int(task.folds.max()) + 1
+    result["overlap"] = overlap
     if baseline is not None:
         result["baseline"] = _describe(evaluated[1], task)
         result["difference"] = _difference(evaluated[0].outcome, evaluated[1].outcome, task)
+        result["difference"]["sizes_differ"] = sizes_differ
     on_main(lambda: _save(evaluated, task, result | identity.record()))
     return result
 
@@ -125,8 +133,42 @@ def _read_config(protocol: str, overrides: Overrides, origin: Origin) -> Evaluat
 
 def _open_task(train: Any, test: Any, config: EvaluationConfig) -> Task:
     if isinstance(config, SegmentConfig):
+        if test is None or config.folds is not None:
+            raise UserError("Segmentation is not cross-validated. Give --test, and no folds.")
         return Segmentation(train, test, config)
-    return Classification(open_source(train, config.data), open_source(test, config.data), config)
+    tunes = isinstance(config, FinetuneConfig)
+    again = tunes or (isinstance(config, LinearConfig) and config.mode == "augmented")
+    bank = open_source(train, config.data if again else config.read_once())
+    queries = None if test is None else open_source(test, config.read_once())
+    return Classification(bank, queries, config, hold_out=tunes)
+
+
+def _overlap(task: Task, config: EvaluationConfig, device: torch.device) -> int | None:
+    if not config.check_overlap:
+        return None
+    if task.folds is None:
+        count = count_overlap(task.train, task.test, device, config.data.workers)
+    else:
+        count = count_overlap_of_folds(task.train, task.folds, device, config.data.workers)
+    if count and process_index() == 0:
+        same = task.folds is None and task.train.fingerprint == task.test.fingerprint
+        logger.warning(
+            f"{count:,} of the {len(task.test):,} test images are also training images, so the "
+            "score is too high. "
+            + ("Leave out --test, to have them split." if same else "`mte explore` lists copies.")
+        )
+    return count
+
+
+def _warn_of_sizes(encoders: list[Encoder]) -> bool:
+    """Whether the model and its baseline see the images at different sizes."""
+    sizes = [encoder.preprocessing.image_size for encoder in encoders if encoder.name != PIXELS]
+    if (differ := len(set(sizes)) > 1) and process_index() == 0:
+        logger.warning(
+            f"The model sees images of size {show_size(sizes[0])}, and the baseline of "
+            f"{show_size(sizes[1])}. To compare like with like, add --image-size {sizes[0][0]}."
+        )
+    return differ
 
 
 def _written(protocol: str, has_baseline: bool) -> list[str]:

@@ -1,5 +1,12 @@
 """Fine-tuning: a supervised recipe for the one training loop, then one pass over the test set."""
 
+import torch
+from mte.core.collectives import process_index
+from mte.data.sources import Source
+from mte.evaluation.features import extract_features
+from mte.evaluation.heads import Classifier
+from mte.evaluation.scores import percentage
+from mte.evaluation.subsets import stratified
 import logging
 import tempfile
 from collections.abc import Iterator
@@ -28,8 +35,9 @@ from mte.workflows.pretrain.training import train_recipe
 
 logger = logging.getLogger(__name__)
 
-_RECIPES = {"published": "finetune", "small": "finetune_small"}
-_SMALL_SIDE = 64
+_RECIPES = {"published": "finetune", "small": "finetune_small", "few": "finetune_few", "convolutional": "finetune_conv"}
+_SMALL_SIDE, _FEW_IMAGES, _FEWEST_STEPS = 64, 5000, 200
+_UNDERFITTED, _IMAGES_TO_CHECK = 80, 500  # per cent of the training images, and how many to try
 _FEWEST_STEPS_PER_EPOCH = 8
 _PIXELS_PER_PASS = 64 * 224**2
 
@@ -48,7 +56,7 @@ class Stopped(UserError):
 
 
 class FinetuneConfig(EvaluationConfig):
-    preset: Literal["auto", "published", "small"] = "auto"  # auto: small up to 64 pixels
+    preset: Literal["auto", "published", "small", "few", "convolutional"] = "auto"
     # The keys given for the recipe. The run's folder decides which may change on resuming.
     changes: Annotated[dict[str, Any], Operational] = Field(default_factory=dict, exclude=True)
 
@@ -95,9 +103,10 @@ def finetune(
     head = Head(LAST, linear["weight"][0].cpu(), linear["bias"][0].cpu())
     tuned = start.replace(backbone=run.encoder.backbone)
     details = {"steps": run.summary["steps"], "batch_size": recipe.train.batch_size}
+    details["train_top1"] = _training_score(tuned.to(device), head, source, config)
     excluded = named_exclusions(task.train, readable)
     return tuned, evaluate_head(
-        tuned.to(device), head, task, config, excluded=excluded, details=details
+        tuned, head, task, config, excluded=excluded, details=details
     )
 
 
@@ -105,14 +114,18 @@ def _recipe(
     encoder: Encoder, images: int, config: FinetuneConfig, train: Any, origin: Origin
 ) -> Recipe:
     size = encoder.preprocessing.image_size
-    by_size = "small" if max(size) <= _SMALL_SIDE else "published"
-    name = _RECIPES[by_size if config.preset == "auto" else config.preset]
+    preset = _preset(encoder, images, origin) if config.preset == "auto" else config.preset
+    name = _RECIPES[preset]
     derived: dict[str, Any] = {
         "data": {"train": train},
         "views": {"size": size},
         "backbone": {"weights": encoder.name},
         "train": {"device": config.device} | _batch(load_recipe(name, (), origin), images, size),
     }
+    epochs, batch = load_recipe(name, (), origin).train.epochs or 0, derived["train"]["batch_size"]
+    sized = flatten(config.changes).keys() & {"train.steps", "train.epochs"}
+    if preset in ("few", "convolutional") and not sized and epochs * images < _FEWEST_STEPS * batch:
+        derived["train"]["steps"] = _FEWEST_STEPS
     if encoder.name.startswith(RANDOM):
         # Layer decay protects what was learnt, and here would only handicap the baseline.
         derived["optimizer"] = {"layer_decay": 1.0}
@@ -123,6 +136,30 @@ def _recipe(
     recipe = load_recipe(name, merge(derived, config.changes), origin)
     logger.info("Fine-tuning by the recipe %s, in batches of %d", name, recipe.train.batch_size)
     return recipe
+
+
+def _preset(encoder: Encoder, images: int, origin: Origin) -> str:
+    if origin.edition > 1:  # the first release went by the size alone
+        modules = (type(module).__name__ for module in encoder.modules())
+        if not any("Attention" in name for name in modules):
+            return "convolutional"
+        if images <= _FEW_IMAGES and not encoder.name.startswith(RANDOM):
+            return "few"
+    return "small" if max(encoder.preprocessing.image_size) <= _SMALL_SIDE else "published"
+
+
+def _training_score(tuned: Encoder, head: Head, source: Source, config: FinetuneConfig) -> float:
+    assert source.labels is not None
+    sample = source.subset(places := stratified(source.labels, _IMAGES_TO_CHECK, config.seed))
+    logits = extract_features(tuned, sample, config, Classifier(tuned.backbone, head).to(tuned.device))
+    score = percentage(logits.values.argmax(1) == torch.from_numpy(source.labels[places][logits.indices]))
+    if score < _UNDERFITTED and process_index() == 0:
+        logger.warning(
+            f"The tuned model gets only {score:.0f}% of its own training images right, so it has "
+            "underfitted, unless the labels are noisy. Try more train.epochs or a higher "
+            "optimizer.lr, and compare with `mte eval linear`."
+        )
+    return score
 
 
 def _batch(recipe: Recipe, images: int, size: Size) -> dict[str, int]:

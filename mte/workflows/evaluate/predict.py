@@ -37,7 +37,7 @@ def predict(
     processes = start_processes(config.device)
     path = None if out is None else on_main(lambda: new_file(out, (".csv",)))
     saved = read_classifier(Path(classifier).expanduser())
-    images = open_source(source, config.data)
+    images = open_source(source, config.read_once())
     own = saved.encoder.preprocessing
     if config.data.channels not in (None, own.channels):
         raise UserError(f"This classifier reads {own.channels} channels. Drop data.channels.")

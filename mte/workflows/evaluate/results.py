@@ -1,5 +1,6 @@
 """Where evaluation writes. Destinations are checked before any work, and nothing else is lost."""
 
+import re
 import csv
 import logging
 import os
@@ -17,6 +18,8 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 RESULTS, PREDICTIONS, BASELINE = "results.json", "predictions.csv", "baseline"
 _NAMED_EXCLUSIONS = 20
+_FORMULA = re.compile(r"[\t\r]|\s*[=+@-]")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 
 def new_file(out: str | os.PathLike[str], suffixes: Sequence[str]) -> Path:
@@ -48,6 +51,11 @@ def check_folder(folder: Path, identity: Identity, written: Iterable[str]) -> No
 
 
 def write_csv(path: Path, columns: Mapping[str, Sequence[Any]]) -> None:
+    """No cell is a formula to a spreadsheet. Those of `path` still name their files."""
+    safe = {name: [_as_text(cell, name) for cell in cells] for name, cells in columns.items()}
+    pairs = (zip(safe[name], columns[name], strict=True) for name in columns if name != "path")
+    if escaped := sum(new != old for pair in pairs for new, old in pair if isinstance(old, str)):
+        logger.info(f"In {path}, {escaped:,} cells begin with an added ' so that they stay text.")
     # A file name that is not UTF-8 keeps its bytes, so that it still names the file.
     with (
         staged(path) as new,
@@ -55,7 +63,13 @@ def write_csv(path: Path, columns: Mapping[str, Sequence[Any]]) -> None:
     ):
         writer = csv.writer(file)
         writer.writerow(columns)
-        writer.writerows(zip(*columns.values(), strict=True))
+        writer.writerows(zip(*safe.values(), strict=True))
+
+
+def _as_text(cell: Any, column: str) -> Any:
+    if not isinstance(cell, str) or not _FORMULA.match(cell) or _NUMBER.fullmatch(cell):
+        return cell
+    return f"./{cell}" if column == "path" else f"'{cell}"
 
 
 def report_exclusions(excluded: Mapping[str, str], origin: str) -> None:

@@ -19,7 +19,7 @@ from mte.data.views.variance import variance_warning
 from mte.engine.config import split_batch
 from mte.engine.parallel.launch import Processes
 from mte.engine.run.folder import stored_identity
-from mte.evaluation.monitor import KnnMonitor
+from mte.evaluation.monitor import KnnMonitor, watched_images
 from mte.learner.learner import ObjectiveLearner, build_learner, check_pairing
 from mte.learner.teachers import FrozenTeacher
 from mte.models.building import BackboneSpec, build_backbone
@@ -223,14 +223,9 @@ def _check_batch(learner: ObjectiveLearner, split: BatchSplit) -> None:
 def _knn_monitor(
     recipe: Recipe, source: Source, preprocessing: Preprocessing, device: torch.device
 ) -> KnnMonitor | None:
-    if recipe.data.val is None:
-        return None
-    val = open_source(recipe.data.val, recipe.data)
-    if val.classes is None:
-        logger.warning("data.val has no labels, so there will be no k-NN score.")
-        return None
-    workers = recipe.data.workers
-    return KnnMonitor(source, val, preprocessing, recipe.monitor, device=device, workers=workers)
+    val = None if recipe.data.val is None else open_source(recipe.data.val, recipe.data)
+    sample = watched_images(source, val, recipe.monitor, device, recipe.data.workers)
+    return sample and KnnMonitor(sample, preprocessing, device, recipe.data.workers)
 
 
 def _reuse_frozen_work(recipe: Recipe, learner: ObjectiveLearner, images: int) -> None:

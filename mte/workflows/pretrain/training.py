@@ -22,7 +22,7 @@ from mte.models.building import resolved_spec
 from mte.models.encoder import Encoder
 from mte.recipe.loading import Recipe, recipe_values
 from mte.workflows.pretrain.assembly import Assembly, assemble
-from mte.workflows.pretrain.best_backbone import BestBackbone
+from mte.workflows.pretrain.verdict import Verdict
 
 logger = logging.getLogger(__name__)
 
@@ -59,9 +59,7 @@ def train_recipe(
             processes.count,
             processes.device.type,
         )
-        weights, best = recipe.backbone.weights, None
-        if weights is not None and run.knn is not None:
-            best = BestBackbone(folder.path, run.knn, processes.device)
+        verdict = run.knn and Verdict(run, run.knn, folder.path)
         outcome = train(
             learner,
             run.loader.batches,
@@ -73,15 +71,14 @@ def train_recipe(
             train=recipe.train,
             optimizer=recipe.optimizer,
             teacher=recipe.teacher,
-            monitors=[] if run.knn is None else [_Knn(run, best)],
+            monitors=[verdict] if verdict else [],
         )
         encoder = run.start.replace(backbone=learner.evaluated_backbone())
-        summary = _summarise(run, outcome, on_main(folder.read_metrics))
+        summary = _summarise(run, outcome)
         if outcome.finished:
             summary["unreadable"] = sorted({*summary["unreadable"], *earlier.get("unreadable", ())})
             on_main(lambda: encoder.save(folder.path / "backbone"))
-            if best is not None:
-                summary |= best.conclude(summary, str(weights))
+            summary |= verdict.conclude(outcome.step) if verdict else {}
             on_main(lambda: folder.write_summary(summary))
     return TrainedRun(learner, encoder, run.source.classes, summary)
 
@@ -129,40 +126,16 @@ def _advice_on_memory(run: Assembly) -> Iterator[None]:
         ) from None
 
 
-@dataclass(frozen=True)
-class _Knn:
-    run: Assembly
-    best: BestBackbone | None = None
-
-    def due(self, step: int, total_steps: int) -> bool:
-        return self.run.recipe.monitor.due(step, total_steps)
-
-    def __call__(self, step: int) -> dict[str, float]:
-        assert self.run.knn is not None
-        backbone, start = self.run.learner.evaluated_backbone(), self.run.start
-        score = self.run.knn(backbone)
-        if self.best is not None and step > 0:
-            self.best.offer(start.replace(backbone=backbone), step, score)
-        return {"knn": score}
-
-
-def _summarise(run: Assembly, outcome: LoopResult, records: list[dict[str, Any]]) -> dict[str, Any]:
-    summary: dict[str, Any] = {
+def _summarise(run: Assembly, outcome: LoopResult) -> dict[str, Any]:
+    return {
         "mte_version": __version__,
         "finished": outcome.finished,
         "steps": outcome.step,
         "skipped_steps": outcome.skipped,
         "seconds": round(outcome.seconds, 1),
         "images": len(run.source),
+        "labelled": len(run.source.labelled() or ()),
         "classes": None if run.source.classes is None else len(run.source.classes),
         "unreadable": sorted(set().union(*gather_objects(run.loader.unreadable))),
         "parameters": sum(p.numel() for p in run.start.backbone.parameters()),
     }
-    if outcome.finished and run.knn is not None:
-        first, last = (records[0], records[-1]) if records else ({}, {})
-        if "knn_start" in first:
-            summary["knn_start"] = first["knn_start"]
-        # Absent if `data.val` was added to a run that had already ended.
-        summary["knn_end"] = last.get("knn") or _Knn(run)(outcome.step)["knn"]
-        summary["knn_pixels"] = run.knn.pixel_score()
-    return summary

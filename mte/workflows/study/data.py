@@ -1,5 +1,6 @@
 """The images that a study trains on, and those that it scores on."""
 
+from mte.data.sources.base import Joined
 from dataclasses import dataclass
 from typing import Self
 
@@ -7,14 +8,15 @@ from mte.core.errors import UserError
 from mte.data.config import DataConfig
 from mte.data.labels import require_labels
 from mte.data.sources import Source, open_source
-from mte.evaluation.analyses.sample import Sample, some_classes
+from mte.evaluation.sample import Sample, some_classes
 from mte.recipe.loading import Recipe
 from mte.workflows.study.file import Cell, StudyConfig
 
 
 @dataclass(frozen=True)
 class StudyData:
-    sample: Sample  # its bank is what the runs train on
+    train: Source
+    sample: Sample
     held_out: bool
     whole: bool  # the queries are all of data.val, which a run can then open by name
 
@@ -33,16 +35,25 @@ class StudyData:
         if data.train is None or (data.val is None and not tuning):
             needed = "data.train=SOURCE" + ("" if tuning else " data.val=SOURCE")
             raise UserError(f"The study needs labelled images. Add {needed} to the command.")
-        train = _labelled(data.train, data, config.classes)
+        train = open_source(data.train, data)
+        if config.classes is not None:
+            train = some_classes(train, config.classes)
         if config.held_out is not None:
-            return cls(Sample.within(train, config.held_out), held_out=True, whole=False)
-        test = _labelled(data.val, data, config.classes)
-        if config.classes is not None and test.classes != train.classes:
-            raise UserError(
-                "study.classes draws the same classes from data.train and data.val, and they do "
-                "not have the same ones. Give both all the classes."
-            )
-        return cls(Sample.of(train, test), held_out=False, whole=config.classes is None)
+            sample = Sample.within(_labelled(train), config.held_out)
+            if names := train.labels is None and train.label_names():
+                unlabelled = train.subset([place for place, name in enumerate(names) if not name])
+                return cls(Joined([sample.bank, unlabelled]), sample, held_out=True, whole=False)
+            return cls(sample.bank, sample, held_out=True, whole=False)
+        test = _labelled(open_source(data.val, data))
+        if config.classes is not None:
+            test = some_classes(test, config.classes)
+            if test.classes != train.classes:
+                raise UserError(
+                    "study.classes draws the same classes from data.train and data.val, and they "
+                    "do not have the same ones. Give both all the classes."
+                )
+        sample = Sample.of(train, test) if train.labelled() else Sample.cross_validated(test)
+        return cls(train, sample, held_out=False, whole=config.classes is None)
 
     def watching(self, recipe: Recipe) -> Recipe:
         """The recipe whose k-NN during training is on the images that the study scores."""
@@ -53,12 +64,11 @@ class StudyData:
 
     def identity(self) -> dict[str, str]:
         return {
-            "data.train": self.sample.bank.fingerprint,
+            "data.train": self.train.fingerprint,
             "scored on": ("held-out " if self.held_out else "") + self.sample.queries.fingerprint,
         }
 
 
-def _labelled(spec: object, data: DataConfig, classes: int | None) -> Source:
-    source = open_source(spec, data)
-    require_labels(source)
-    return source if classes is None else some_classes(source, classes)
+def _labelled(source: Source) -> Source:
+    require_labels(labelled := source.labelled() or source)
+    return labelled

@@ -83,7 +83,7 @@ class StudyRuns:
             encoder, learner = run.start, run.learner
             summary: dict[str, Any] = {"steps": 0, "skipped_steps": 0, "seconds": 0.0}
         else:
-            watched, images = self.data.watching(recipe), self.data.sample.bank
+            watched, images = self.data.watching(recipe), self.data.train
             trained = train_recipe(watched, folder.run(name), source=images)
             encoder, learner, summary = trained.encoder, trained.learner, trained.summary
             if not summary["finished"]:
@@ -137,7 +137,7 @@ class StudyRuns:
 
     def _assemble(self, recipe: Recipe, processes: Processes) -> Assembly:
         unwatched = recipe.model_copy(update={"data": recipe.data.model_copy(update={"val": None})})
-        return assemble(unwatched, processes, source=self.data.sample.bank)
+        return assemble(unwatched, processes, source=self.data.train)
 
     def _scoring(self) -> dict[str, Any]:
         return self.config.model_dump(mode="json", include={"scores", "shifts", "sizes"})

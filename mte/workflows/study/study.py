@@ -106,7 +106,7 @@ def _heading(name: str, runs: StudyRuns) -> dict[str, Any]:
         "seeds": list(config.seeds),
         "scores": list(dict.fromkeys(config.scores)),
         "held_out": runs.data.held_out,
-        "n_train": len(sample.bank),
+        "n_train": len(runs.data.train),
         "n_test": len(sample.queries),
         "hardware": sorted({str(result.get("hardware")) for result in runs.results.values()}),
     }

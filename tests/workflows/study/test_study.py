@@ -10,7 +10,7 @@ import pytest
 import mte
 from mte.cli.main import main
 from mte.data.sources import open_source
-from mte.evaluation.analyses.sample import some_classes
+from mte.evaluation.sample import some_classes
 from mte.learner.learner import ObjectiveLearner
 from mte.workflows.study import folder as study_folder
 from mte.workflows.study import runs as study_runs

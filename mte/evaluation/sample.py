@@ -1,4 +1,4 @@
-"""The images that an analysis looks at, and k-NN between them."""
+"""The images that a monitor, a study or an analysis looks at, and k-NN between them."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -13,9 +13,9 @@ from mte.core.randomness import derive_seed
 from mte.data.labels import match_labels, require_labels
 from mte.data.sources import Source
 from mte.evaluation.features import Features
-from mte.evaluation.knn import HEADLINE_K, knn_rankings
+from mte.evaluation.knn import HEADLINE_K, cross_validated_rankings, knn_rankings
 from mte.evaluation.scores import percentage
-from mte.evaluation.subsets import hold_out, stratified
+from mte.evaluation.subsets import FOLDS, assign_folds, hold_out, stratified
 
 HELD_OUT = 0.1  # of a source that has to supply both the bank and the queries
 
@@ -29,18 +29,31 @@ class Sample:
     classes: tuple[str, ...] | None
     bank_labels: NDArray[np.int64]
     query_labels: NDArray[np.int64]
+    folds: NDArray[np.int64] | None = None  # the bank is the queries, and only other folds vote
 
     @classmethod
     def of(cls, bank: Source, queries: Source) -> Self:
-        if bank.labels is not None and queries.labels is not None:
-            return cls(bank, queries, *match_labels(bank, queries))
+        """Of their labelled images, if both have some."""
+        if (voters := bank.labelled()) and (asked := queries.labelled()):
+            return cls(voters, asked, *match_labels(voters, asked))
         return cls(bank, queries, None, _zeros(bank), _zeros(queries))
 
     @classmethod
+    def cross_validated(cls, source: Source) -> Self:
+        """Every image is a query, as in `mte eval` without `--test`."""
+        labelling = require_labels(source)
+        folds = assign_folds(labelling.labels, source.groups, FOLDS, seed=0)
+        return cls(source, source, labelling.classes, labelling.labels, labelling.labels, folds)
+
+    @classmethod
     def within(cls, source: Source, share: float = HELD_OUT) -> Self:
-        """Always the same division of one source."""
+        """Always the same division of one source, or of its labelled images if it has some."""
+        source = source.labelled() or source
         labels = _zeros(source) if source.labels is None else source.labels
         kept, held = hold_out(labels, share, seed=0)
+        if source.groups is not None:
+            first = assign_folds(labels, source.groups, round(1 / share), seed=0) == 0
+            kept, held = np.flatnonzero(~first), np.flatnonzero(first)
         if not len(held):
             raise UserError(
                 f"{source.description} has too few images to hold any out. Give it two of a class."
@@ -51,6 +64,8 @@ class Sample:
 
     def at_most(self, bank: int | None, queries: int | None) -> "Sample":
         voters = stratified(self.bank_labels, bank or len(self.bank), seed=0)
+        if self.folds is not None:
+            return Sample.cross_validated(self.bank.subset(voters))
         asked = stratified(self.query_labels, queries or len(self.queries), seed=0)
         return Sample(
             self.bank.subset(voters),
@@ -63,8 +78,12 @@ class Sample:
     def hits(self, bank: Features, queries: Features, device: torch.device) -> Tensor:
         """For each readable query, whether k-NN names its class."""
         votes = torch.from_numpy(self.bank_labels[bank.indices])
-        ranked = knn_rankings(bank.values, votes, queries.values, device=device)[HEADLINE_K]
-        return ranked[:, 0] == self.labels_of(queries)
+        if self.folds is None:
+            ranked = knn_rankings(bank.values, votes, queries.values, device=device)
+        else:
+            folds = torch.from_numpy(self.folds[bank.indices])
+            ranked = cross_validated_rankings(bank.values, votes, folds, queries.values, device=device)
+        return ranked[HEADLINE_K][:, 0] == self.labels_of(queries)
 
     def accuracy(self, bank: Features, queries: Features, device: torch.device) -> float:
         return percentage(self.hits(bank, queries, device))
