@@ -47,6 +47,10 @@ def _lines(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Source", report["source"]
     yield "Images", f"{report['images']:,}{sampled}"
     yield "Classes", _classes(report)
+    if labelled := report["labelled"]:
+        yield "Labelled", f"{labelled:,}; {report['images'] - labelled:,} have no label"
+    if report["groups"] is not None:
+        yield "Groups", f"{report['groups']:,}"
     if sizes := report["sizes"]:
         listed = ", ".join(f"{name} {height}×{width}" for name, (height, width) in sizes.items())
         yield "Height×width", listed

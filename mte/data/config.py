@@ -1,9 +1,11 @@
 """The recipe's `data` section."""
 
+import codecs
 import os
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeInt,
@@ -37,6 +39,14 @@ def _stored_spec(value: Any) -> Any:
     return value if isinstance(value, str | None) else PYTHON_PREFIX + type(value).__name__
 
 
+def _known_encoding(name: str) -> str:
+    try:
+        codecs.lookup(name)
+    except LookupError:
+        raise ValueError("name an encoding that Python knows, such as cp1251 or cp932") from None
+    return name
+
+
 SourceSpec = Annotated[
     Any, BeforeValidator(as_spec), PlainSerializer(_stored_spec, when_used="json")
 ]
@@ -48,6 +58,8 @@ class DataConfig(Config):
     val: SourceSpec = None
     image_column: str | None = None
     label_column: str | None = None
+    group_column: str | None = None
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None  # of non-Unicode lists
 
     channels: PositiveInt | None = None
     scaling: Literal["auto", "full", "estimate"] = "auto"

@@ -25,7 +25,8 @@ from mte.data.pixels import (
     scale_pixels,
     unit_floats,
 )
-from mte.data.sources.base import Indices, Source
+from mte.data.sources.base import Source
+from mte.data.sources.labelling import Indices
 from mte.data.views.crops import as_tensor, resize
 from mte.data.workers import automatic_workers, run_jobs
 
@@ -88,7 +89,8 @@ def _load(source: Source, preprocessing: Preprocessing, indices: Indices) -> _Lo
     images, samples, unreadable = [], [], {}
     for index in indices.tolist():
         try:
-            pixels = source.read(index, preprocessing.channels)
+            with source.fixed_draws(index):
+                pixels = source.read(index, preprocessing.channels)
         except Unreadable as error:
             unreadable[index] = str(error)
             continue

@@ -5,13 +5,19 @@ import logging
 import numpy as np
 
 from mte.core.errors import UserError
-from mte.data.sources.base import Indices, Labelling, Source
+from mte.data.sources.base import Source
+from mte.data.sources.labelling import Indices, Labelling
 
 log = logging.getLogger(__name__)
 
 
 def require_labels(source: Source) -> Labelling:
     if isinstance(source.labelling, str):
+        if source.labelled() is not None:
+            raise UserError(
+                f"Every image needs a label here, and in {source.description} "
+                f"{source.labelling}. Label them, or leave them out."
+            )
         raise UserError(
             f"Labels are needed, and {source.description} has none: {source.labelling}. "
             "Use one folder per class, or a list or table with a label column."

@@ -1,5 +1,6 @@
 """Settles the channels, the intensity range and the normalisation: given, inherited or measured."""
 
+import logging
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from mte.data.sources import Source
 from mte.data.survey import Survey
 from mte.data.unreadable import UnreadableImages
 
+log = logging.getLogger(__name__)
 Values = tuple[float, ...]
 
 
@@ -91,6 +93,11 @@ def _range(
             "or data.scaling=estimate (one range for all)."
         )
     low, high = survey.value_range(nodata)
+    if (fill := survey.likely_fill(nodata)) is not None:
+        log.warning(
+            f"{source.description}: many pixels hold {fill:.9g}, which is so far from the others "
+            f"that they lose their contrast. If it marks missing data, set data.nodata={fill:.9g}."
+        )
     if automatic and inherited and inherited.low and inherited.high:
         overlap = np.minimum(high, inherited.high) - np.maximum(low, inherited.low)
         union = np.maximum(high, inherited.high) - np.minimum(low, inherited.low)

@@ -14,6 +14,8 @@ from mte.data.sources import Source
 SAMPLED_IMAGES = 256
 _PIXELS_PER_IMAGE = 4096
 _TAIL = 0.0002  # of the values at each end, so that a few hot pixels do not set the range
+_FEWEST_LEVELS = 16  # fewer make a drawing or a map of classes, where gaps are normal
+_FILL_DISTANCE = 2  # in ranges of the other values
 
 
 @dataclass
@@ -30,7 +32,8 @@ class Survey:
         count = min(SAMPLED_IMAGES, source.reachable)
         for index in np.sort(random.choice(source.reachable, count, replace=False)).tolist():
             try:
-                pixels = source.read(index, channels)
+                with source.fixed_draws(index):
+                    pixels = source.read(index, channels)
             except Unreadable as error:
                 survey.unreadable.append((source.name(index), str(error)))
                 continue
@@ -76,6 +79,18 @@ class Survey:
             ranges.append((low, high) if low < high else (ordered[0], ordered[-1]))
         lows, highs = np.array(ranges, np.float64).T
         return lows, highs
+
+    def likely_fill(self, nodata: float | None) -> float | None:
+        """A value at one end that is common, and so far from all others that it flattens them."""
+        for values in self._channels(self.samples, nodata):
+            levels, counts = np.unique(values.astype(np.float64), return_counts=True)
+            if len(levels) < _FEWEST_LEVELS:
+                continue
+            for end, neighbour, others in ((0, 1, levels[1:]), (-1, -2, levels[:-1])):
+                far = abs(levels[end] - levels[neighbour]) > _FILL_DISTANCE * np.ptp(others)
+                if far and counts[end] > _TAIL * len(values):
+                    return float(levels[end])
+        return None
 
     def statistics(
         self, preprocessing: Preprocessing

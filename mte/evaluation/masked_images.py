@@ -15,7 +15,7 @@ from mte.core.preprocessing import Preprocessing
 from mte.data.pixels import Pixels, Unreadable, scale_pixels
 from mte.data.sources import Source, open_source
 from mte.data.views.crops import as_tensor, resize
-from mte.evaluation.masks import find_masks, read_mask
+from mte.evaluation.masks import Palettes, find_masks, read_mask
 from mte.evaluation.subsets import label_fraction
 from mte.evaluation.task import EvaluationConfig
 
@@ -25,7 +25,10 @@ MOST_CLASSES = 1000
 class MaskedImages:
     """`images/` and `masks/`. An image whose mask cannot be read is set aside, and named."""
 
-    def __init__(self, folder: Any, config: EvaluationConfig, fraction: float = 1.0) -> None:
+    def __init__(
+        self, folder: Any, config: EvaluationConfig, fraction: float = 1.0, by_colour: bool = False
+    ) -> None:
+        """With `by_colour`, a palette mask's classes are its colours and not its indices."""
         root = Path(folder).expanduser() if isinstance(folder, str | os.PathLike) else None
         if root is None or not all((root / part).is_dir() for part in ("images", "masks")):
             raise UserError(
@@ -34,6 +37,7 @@ class MaskedImages:
             )
         images = open_source(root / "images", config.data)
         paths = find_masks(images, root)
+        self.palettes, self._by_colour = Palettes(), by_colour
         self.values: set[int] = set()
         self.excluded: dict[str, str] = {}
         self.sizes: list[Size] = []
@@ -41,11 +45,12 @@ class MaskedImages:
         usable = []
         for place in label_fraction(np.zeros(len(images)), fraction, config.seed).tolist():
             try:
-                mask = read_mask(paths[place])
+                mask, palette = self._read(paths[place])
             except Unreadable as error:
                 self.excluded[images.name(place)] = str(error)
                 continue
             values, counts = np.unique(mask, return_counts=True)
+            self.palettes.add(values, palette)
             self.values.update(values.tolist())
             if len(self.values) > MOST_CLASSES:
                 raise UserError(
@@ -62,7 +67,11 @@ class MaskedImages:
         self._paths = [paths[place] for place in usable]
 
     def mask(self, place: int) -> NDArray[np.int64]:
-        return read_mask(self._paths[place])
+        return self._read(self._paths[place])[0]
+
+    def _read(self, path: Path) -> tuple[NDArray[np.int64], NDArray[np.int64] | None]:
+        mask, palette = read_mask(path)
+        return (palette[mask], None) if self._by_colour and palette is not None else (mask, palette)
 
     def uncropped(self, preprocessing: Preprocessing) -> tuple[Source, Preprocessing]:
         """Whole images at the backbone's size, and the preprocessing that is left to do."""
@@ -75,7 +84,7 @@ class _Uncropped(Source):
 
     def __init__(self, images: Source, mask_sizes: list[Size], preprocessing: Preprocessing):
         self._images, self._mask_sizes, self._preprocessing = images, mask_sizes, preprocessing
-        self.description = images.description
+        self.description, self.config = images.description, images.config
 
     def __len__(self) -> int:
         return len(self._images)

@@ -12,7 +12,7 @@ from torch import Tensor
 from mte.core.errors import UserError
 from mte.core.randomness import derive_seed
 from mte.evaluation.masked_images import MaskedImages
-from mte.evaluation.masks import class_name, is_colour
+from mte.evaluation.masks import class_name, is_colour, palettes_disagree
 from mte.evaluation.probe import ProbeConfig
 from mte.evaluation.scores import NO_CLASS, comparison
 from mte.evaluation.task import Task
@@ -32,8 +32,15 @@ class Segmentation(Task):
     metric = "miou"
 
     def __init__(self, train: Any, test: Any, config: SegmentConfig) -> None:
-        self.train_set = MaskedImages(train, config, config.label_fraction)
-        self.test_set = MaskedImages(test, config)
+        splits = ((train, config.label_fraction), (test, 1.0))
+        sets = [MaskedImages(folder, config, fraction) for folder, fraction in splits]
+        if config.data.edition > 1 and palettes_disagree(sets[0].palettes, sets[1].palettes):
+            logger.warning(
+                "The masks' palettes differ from file to file, so their colours are the classes. "
+                "If the indices are meant, save the masks as grey images."
+            )
+            sets = [MaskedImages(folder, config, share, by_colour=True) for folder, share in splits]
+        self.train_set, self.test_set = sets
         self.train, self.test = self.train_set.images, self.test_set.images
         values = self.train_set.values | self.test_set.values
         ignored = _unlabelled_value(values) if config.ignore == "auto" else config.ignore

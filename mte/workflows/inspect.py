@@ -50,6 +50,7 @@ def inspect(
     changes = {"train": as_spec(source), "max_unreadable": 1.0, "cache_mb": 0}
     data = config.data.model_copy(update=changes)
     images = open_source(source, data)
+    labels = _labels(images)
     preprocessing, problem = None, None
     try:
         preprocessing = fit_preprocessing(images, data, config.views.image_size)
@@ -71,7 +72,7 @@ def inspect(
         "source": images.description,
         "images": len(images),
         "read": len(indices),
-        **_labels(images),
+        **labels,
         **_pixels(census),
         "preprocessing": preprocessing.model_dump(mode="json") if preprocessing else None,
         "problem": problem,
@@ -80,11 +81,14 @@ def inspect(
 
 
 def _labels(source: Source) -> dict[str, Any]:
-    labelling = source.labelling
+    labelling, groups = source.partial_labelling, source.group_names()
+    report = {"groups": None if groups is None else len(set(groups) - {""})}
     if isinstance(labelling, str):
-        return {"classes": None, "no_labels_because": labelling}
-    counts = np.bincount(labelling.labels, minlength=len(labelling.classes)).tolist()
-    return {"classes": dict(zip(labelling.classes, counts, strict=True)), "no_labels_because": None}
+        return {"classes": None, "labelled": 0, "no_labels_because": labelling, **report}
+    labels = labelling.labels[labelling.present]
+    counts = np.bincount(labels, minlength=len(labelling.classes)).tolist()
+    classes = dict(zip(labelling.classes, counts, strict=True))
+    return {"classes": classes, "labelled": len(labels), "no_labels_because": None, **report}
 
 
 def _pixels(census: Census) -> dict[str, Any]:

@@ -2,5 +2,6 @@
 
 from mte.data.sources.base import Source
 from mte.data.sources.opening import open_source
+from mte.data.sources.outline import outline, outline_changes
 
-__all__ = ["Source", "open_source"]
+__all__ = ["Source", "open_source", "outline", "outline_changes"]

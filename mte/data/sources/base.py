@@ -1,47 +1,37 @@
-"""What every source offers: images by index, their names, and labels if there are any."""
+"""What every source offers: images by index, their names, and any labels and groups."""
 
 import hashlib
 import logging
-import re
-import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from itertools import chain, islice
+from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
-from torch.utils.data import get_worker_info
+from numpy.typing import ArrayLike
 
+from mte.core.errors import UserError
+from mte.data.cache import PixelCache
+from mte.data.config import DataConfig
 from mte.data.decoding import decode
 from mte.data.pixels import Pixels
+from mte.data.seeding import seeded_globals
+from mte.data.sources.labelling import Indices, Labelling
 
 log = logging.getLogger(__name__)
-Indices = NDArray[np.int64]
-_CACHE_ENTRY_BYTES = 400  # Python's own cost of keeping an array
-
-
-@dataclass(frozen=True)
-class Labelling:
-    classes: tuple[str, ...]
-    labels: Indices
-
-    @staticmethod
-    def by_name(names: Sequence[object], codes: ArrayLike | None = None) -> "Labelling":
-        """Image i has the class `names[codes[i]]`, or `names[i]`. Classes come out sorted."""
-        texts = {name: unicodedata.normalize("NFC", str(name)) for name in set(names)}
-        classes = sorted(set(texts.values()), key=_numbers_by_value)
-        place = {name: index for index, name in enumerate(classes)}
-        labels = np.array([place[texts[name]] for name in names], np.int64)
-        return Labelling(tuple(classes), labels if codes is None else labels[np.asarray(codes)])
+_LOOKALIKES_NAMED = 3
 
 
 class Source(ABC):
     """A fixed sequence of images."""
 
     description: str = "the data"  # as the user gave it, for messages
-    cache_bytes: int = 0
+    config: DataConfig = DataConfig()
+    _cache: PixelCache | None = None
+    _remarks_on_labels = False  # its parts and subsets would only repeat them
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -56,26 +46,46 @@ class Source(ABC):
 
     @abstractmethod
     def _labelling(self) -> Labelling | str:
-        """Every image's label, or the reason why not all have one."""
+        """The labels that there are, or the reason why there are none."""
+
+    def _grouping(self) -> Labelling | str:
+        """The values of `data.group_column`, or the reason why there are none."""
+        return "only lists, tables, tar files and datasets of mappings have columns"
 
     @abstractmethod
     def _identity(self) -> Iterable[bytes]:
         """What the fingerprint is made of: quick to get, and the same wherever the data lies."""
 
+    def as_opened(self) -> Self:
+        """Make this the source that the user named, which caches and speaks for its parts."""
+        if self.config.cache_mb:
+            self._cache = PixelCache(self.reachable, self.config.cache_mb << 20)
+        self._remarks_on_labels = True
+        return self
+
     def read(
         self, index: int, channels: int | None = None, least_side: int | None = None
     ) -> Pixels:
         """The image's pixels, which the caller must not change. Raises `Unreadable`."""
-        key = (index, channels, least_side)
-        pixels = self._cache.get(key)
-        if pixels is None:
-            pixels = decode(self.stored(index), channels, least_side)
-            worker = get_worker_info()
-            share = self.cache_bytes / len(self) / (worker.num_workers if worker else 1)
-            # Only within an equal share of the budget: small data is kept whole, and large not.
-            if pixels.nbytes + _CACHE_ENTRY_BYTES <= share:
-                self._cache[key] = pixels
-        return pixels
+        cache, way = None if self.is_random else self._cache, (channels, least_side)
+        if cache and (pixels := cache.get(index, way)) is not None:
+            return pixels
+        pixels = self.decode(self.stored(index), channels, least_side)
+        return cache.keep(index, way, pixels) if cache else pixels
+
+    def decode(
+        self, stored: Any, channels: int | None = None, least_side: int | None = None
+    ) -> Pixels:
+        return decode(stored, channels, least_side, self.config.edition)
+
+    @property
+    def is_random(self) -> bool:
+        """Whether an image may differ from one read to the next."""
+        return False
+
+    def fixed_draws(self, index: int) -> AbstractContextManager[None]:
+        """Within it, a random source always gives the same version of this image."""
+        return seeded_globals(0, "fixed read", index) if self.is_random else nullcontext()
 
     @property
     def reachable(self) -> int:
@@ -86,16 +96,36 @@ class Source(ABC):
         return Subset(self, np.asarray(indices, np.int64))
 
     @cached_property
-    def labelling(self) -> Labelling | str:
+    def partial_labelling(self) -> Labelling | str:
+        """The labels of at least one image, or the reason why none has one."""
         labelling = self._labelling()
-        if isinstance(labelling, Labelling):
-            spellings = {name.casefold(): name for name in labelling.classes}
-            if name := next((n for n in labelling.classes if spellings[n.casefold()] != n), None):
+        if isinstance(labelling, str):
+            return labelling
+        if self.config.edition > 1:
+            labelling = labelling.without_blanks()
+        if not labelling.present.any():
+            return self._gaps(labelling)
+        if self._remarks_on_labels:
+            if not labelling.present.all():
+                log.info(f"{self.description}: {self._gaps(labelling)}.")
+            for one, other in islice(labelling.lookalikes(), _LOOKALIKES_NAMED):
                 log.warning(
-                    f"{self.description}: '{name}' and '{spellings[name.casefold()]}' "
-                    "are separate classes. Spell them alike if they are one."
+                    f"{self.description}: '{one}' and '{other}' are separate classes. "
+                    "Spell them alike if they are one."
                 )
         return labelling
+
+    @cached_property
+    def labelling(self) -> Labelling | str:
+        """Every image's label, or the reason why not all have one."""
+        partial = self.partial_labelling
+        return partial if isinstance(partial, str) or partial.present.all() else self._gaps(partial)
+
+    def _gaps(self, labelling: Labelling) -> str:
+        lacking = np.flatnonzero(~labelling.present)
+        example = f", such as {self.name(int(lacking[0]))}" if len(lacking) else ""
+        remark = f" ({labelling.remark})" if labelling.remark else ""
+        return f"{len(lacking):,} of {len(self):,} images have no label{example}{remark}"
 
     @property
     def classes(self) -> tuple[str, ...] | None:
@@ -105,26 +135,74 @@ class Source(ABC):
     def labels(self) -> Indices | None:
         return self.labelling.labels if isinstance(self.labelling, Labelling) else None
 
+    def labelled(self) -> "Source | None":
+        """The images that have a label."""
+        if isinstance(partial := self.partial_labelling, str):
+            return None
+        return self if partial.present.all() else self.subset(np.flatnonzero(partial.present))
+
+    def label_names(self) -> list[str | None] | None:
+        """Each image's class."""
+        return None if isinstance(partial := self.partial_labelling, str) else partial.names()
+
+    @cached_property
+    def partial_grouping(self) -> Labelling | str:
+        grouping = self._grouping()
+        return grouping if isinstance(grouping, str) else grouping.without_blanks()
+
+    @property
+    def groups(self) -> Indices | None:
+        """A code for each image's `data.group_column`. Only an unlabelled one may have -1, none."""
+        return None if self._groups is None else self._groups.labels
+
+    def group_names(self) -> list[str] | None:
+        """Each image's group. Only an unlabelled one may have the name "", none."""
+        return None if self._groups is None else [name or "" for name in self._groups.names()]
+
+    @cached_property
+    def _groups(self) -> Labelling | None:
+        if (column := self.config.group_column) is None:
+            return None
+        if isinstance(grouping := self.partial_grouping, str):
+            raise UserError(
+                f"data.group_column={column} cannot be read from {self.description}: "
+                f"{grouping.rstrip('.')}.\nName a column that it has, list the images with their "
+                "labels and groups in a CSV file, or drop the key."
+            )
+        if isinstance(labelling := self.partial_labelling, Labelling):
+            lacking = np.flatnonzero(labelling.present & ~grouping.present)
+            if len(lacking):
+                raise UserError(
+                    f"{len(lacking):,} labelled images of {self.description} have no '{column}', "
+                    f"such as {self.name(int(lacking[0]))}. Fill it in, or drop data.group_column."
+                )
+        return grouping
+
     @cached_property
     def fingerprint(self) -> str:
-        digest = hashlib.blake2b(digest_size=8)
-        for part in self._identity():
-            digest.update(part)
-        return f"{len(self)}-{digest.hexdigest()}"
+        return f"{len(self)}-{digest(chain(self._identity(), self.group_identity()))}"
 
     @cached_property
     def warned_of(self) -> set[str]:
         """The unreadable images that the log has named."""
         return set()
 
-    @cached_property
-    def _cache(self) -> dict[tuple[int, int | None, int | None], Pixels]:
-        return {}
+    # The fingerprint's ingredients, one by one, so that a change can be told in words.
 
-    def _label_identity(self) -> Iterable[bytes]:
-        if isinstance(self.labelling, Labelling):
-            yield ascii(self.labelling.classes).encode()
-            yield self.labelling.labels.tobytes()
+    def name_identity(self) -> Iterable[bytes]:
+        return ()
+
+    def label_identity(self) -> Iterable[bytes]:
+        return self.labelling.identity() if isinstance(self.labelling, Labelling) else ()
+
+    def group_identity(self) -> Iterable[bytes]:
+        if self.config.group_column is None or isinstance(self.partial_grouping, str):
+            return ()
+        return self.partial_grouping.identity()
+
+    def probes(self) -> Iterable[tuple[int | None, bytes]]:
+        """Samples of the contents, each with its image's index if it is of one image."""
+        return [(None, self.fingerprint.encode())]
 
 
 class Stream(Source):
@@ -139,7 +217,8 @@ class Subset(Source):
     """Some of a source's images, with all of its classes."""
 
     def __init__(self, whole: Source, indices: Indices) -> None:
-        self.whole, self.indices, self.description = whole, indices, whole.description
+        self.whole, self.indices = whole, indices
+        self.description, self.config = whole.description, whole.config
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -155,21 +234,30 @@ class Subset(Source):
     ) -> Pixels:
         return self.whole.read(int(self.indices[index]), channels, least_side)
 
+    @property
+    def is_random(self) -> bool:
+        return self.whole.is_random
+
     def _labelling(self) -> Labelling | str:
-        whole = self.whole.labelling
-        if isinstance(whole, str):
-            return whole
-        return Labelling(whole.classes, whole.labels[self.indices])
+        whole = self.whole.partial_labelling
+        return whole if isinstance(whole, str) else whole.subset(self.indices)
+
+    def _grouping(self) -> Labelling | str:
+        whole = self.whole.partial_grouping
+        return whole if isinstance(whole, str) else whole.subset(self.indices)
 
     def _identity(self) -> Iterable[bytes]:
-        return self.whole.fingerprint.encode(), self.indices.tobytes()
+        yield from (self.whole.fingerprint.encode(), self.indices.tobytes())
+        # The whole's fingerprint covers labels only if every image has one.
+        if self.config.edition > 1 and self.whole.labels is None:
+            yield from self.label_identity()
 
 
 class Joined(Source):
-    """Several sources one after another, their classes merged by name."""
+    """Several sources one after another, their classes and groups merged by name."""
 
     def __init__(self, parts: Sequence[Source]) -> None:
-        self.parts = parts
+        self.parts, self.config = parts, parts[0].config
         self.starts = np.cumsum([0, *map(len, parts)])
         self.description = ", ".join(part.description for part in parts)
 
@@ -188,24 +276,50 @@ class Joined(Source):
         part = int(np.searchsorted(self.starts, index, side="right")) - 1
         return self.parts[part], index - int(self.starts[part])
 
+    @cached_property
+    def is_random(self) -> bool:
+        return any(part.is_random for part in self.parts)
+
     def _labelling(self) -> Labelling | str:
-        names: list[str] = []
-        codes = []
+        return self._merged([part.partial_labelling for part in self.parts])
+
+    def _grouping(self) -> Labelling | str:
         for part in self.parts:
-            if isinstance(part.labelling, str):
-                return f"in {part.description}, {part.labelling}"
-            codes.append(part.labelling.labels + len(names))
-            names += part.labelling.classes
-        return Labelling.by_name(names, np.concatenate(codes))
+            if isinstance(part.partial_grouping, str) and part.labelled() is not None:
+                return f"for {part.description}, {part.partial_grouping}"
+        return self._merged([part.partial_grouping for part in self.parts])
+
+    def _merged(self, found: list[Labelling | str]) -> Labelling | str:
+        pairs = list(zip(self.parts, found, strict=True))
+        reasons = [f"in {part.description}, {why}" for part, why in pairs if isinstance(why, str)]
+        if len(reasons) == len(pairs):
+            return reasons[0]
+        filled = [Labelling.absent(len(p)) if isinstance(each, str) else each for p, each in pairs]
+        remarks = reasons + [each.remark for each in filled if each.remark]
+        return replace(Labelling.joined(filled), remark=remarks[0] if remarks else "")
 
     def _identity(self) -> Iterable[bytes]:
         return (part.fingerprint.encode() for part in self.parts)
+
+    def name_identity(self) -> Iterable[bytes]:
+        return (piece for part in self.parts for piece in part.name_identity())
+
+    def label_identity(self) -> Iterable[bytes]:
+        return (piece for part in self.parts for piece in part.label_identity())
+
+    def probes(self) -> Iterable[tuple[int | None, bytes]]:
+        for part, start in zip(self.parts, self.starts.tolist(), strict=False):
+            for index, probe in part.probes():
+                yield None if index is None else start + index, probe
+
+
+def digest(parts: Iterable[bytes]) -> str:
+    running = hashlib.blake2b(digest_size=8)
+    for part in parts:
+        running.update(part)
+    return running.hexdigest()
 
 
 def spread(length: int, count: int) -> list[int]:
     """Up to `count` indices, evenly spaced."""
     return np.linspace(0, length - 1, min(count, length)).round().astype(int).tolist()
-
-
-def _numbers_by_value(name: str) -> tuple[int, int, str]:
-    return (0, int(name), name) if re.fullmatch(r"-?\d{1,18}", name) else (1, 0, name)

@@ -7,7 +7,8 @@ import numpy as np
 
 from mte.core.errors import UserError, suggest
 from mte.data.pixels import Pixels
-from mte.data.sources.base import Labelling, Source
+from mte.data.sources.base import Source
+from mte.data.sources.labelling import Labelling
 
 _SPLITS = {f"builtin:fashion-mnist#{split}": split for split in ("train", "test")}
 
@@ -37,4 +38,4 @@ class BuiltinSource(Source):
         return self.given_labelling
 
     def _identity(self) -> Iterable[bytes]:
-        return self.images.tobytes(), *self._label_identity()
+        return self.images.tobytes(), *self.label_identity()

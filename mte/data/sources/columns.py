@@ -14,6 +14,15 @@ def named_column(columns: Sequence[str], name: str, key: str) -> str:
     raise UserError(f"data.{key}: there is no column '{name}'. {suggest(name, columns)}")
 
 
+def group_column(columns: Sequence[str], name: str | None) -> str | None:
+    """None if it is not there, which is an error only for those who ask for the groups."""
+    return None if name is None else name if name in columns else usual_column(columns, [name])
+
+
+def no_group_column(columns: Sequence[str], name: str | None) -> str:
+    return f"there is no such column. {suggest(name or '', columns)}"
+
+
 def usual_column(columns: Sequence[str], names: Sequence[str]) -> str | None:
     """The column with the earliest of `names`, whatever its case and spacing."""
     plain = {_plain(column): column for column in columns}

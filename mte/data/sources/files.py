@@ -2,15 +2,19 @@
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 
-from mte.data.sources.base import Labelling, Source, spread
+from mte.data.decoding.dicom import HEAD_BYTES, is_dicom
+from mte.data.sources.base import Source, spread
+from mte.data.sources.labelling import Labelling
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".npy", ".webp", ".avif"),
     *(".bmp", ".gif", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k"),
 )
+DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN", "System Volume Information"}
 _SIZES_IN_FINGERPRINT = 4096
 _CONTENTS_IN_FINGERPRINT = 256
@@ -24,8 +28,15 @@ class FileSource(Source):
     counting references to it.
     """
 
-    def __init__(self, root: str, paths: bytes, labelling: Labelling | str) -> None:
-        self.root, self.paths, self.given_labelling = root, paths, labelling
+    def __init__(
+        self,
+        root: str,
+        paths: bytes,
+        labelling: Labelling | str,
+        grouping: Labelling | str | None = None,
+    ) -> None:
+        self.root, self.paths = root, paths
+        self.given_labelling, self.given_grouping = labelling, grouping
         self.location = os.path.abspath(root)
         block = 1 << 22  # searched piecewise, which spares a mask as large as the paths
         codes = np.frombuffer(paths, np.uint8)
@@ -47,13 +58,21 @@ class FileSource(Source):
     def _labelling(self) -> Labelling | str:
         return self.given_labelling
 
+    def _grouping(self) -> Labelling | str:
+        return self.given_grouping or super()._grouping()
+
     def _identity(self) -> Iterable[bytes]:
-        yield self.paths
-        yield from self._label_identity()
+        yield from (self.paths, *self.label_identity())
+        yield from (probe for _, probe in self.probes())
+
+    def name_identity(self) -> Iterable[bytes]:
+        return [self.paths]
+
+    def probes(self) -> Iterable[tuple[int | None, bytes]]:
         for index in spread(len(self), _SIZES_IN_FINGERPRINT):
-            yield probe_file(self.stored(index), contents=False)
+            yield index, probe_file(self.stored(index), contents=False)
         for index in spread(len(self), _CONTENTS_IN_FINGERPRINT):
-            yield probe_file(self.stored(index))
+            yield index, probe_file(self.stored(index))
 
 
 def pack_paths(paths: Iterable[str]) -> bytes:
@@ -65,7 +84,7 @@ def probe_file(path: str, contents: bool = True) -> bytes:
     try:
         size = os.path.getsize(path)
         parts = [str(size).encode()]
-        if contents:
+        if contents and not Path(path).is_fifo():  # opening one would wait for ever
             with open(path, "rb", buffering=0) as file:
                 for offset in sorted({0, size // 2, max(0, size - _PROBE_BYTES)}):
                     file.seek(offset)
@@ -75,8 +94,25 @@ def probe_file(path: str, contents: bool = True) -> bytes:
     return b"/".join(parts)
 
 
-def is_image_name(name: str) -> bool:
-    return name.lower().endswith(IMAGE_SUFFIXES)
+def is_image_name(name: str, edition: int = 2) -> bool:
+    lower = name.lower()
+    return lower.endswith(IMAGE_SUFFIXES) or (edition > 1 and lower.endswith(DICOM_SUFFIXES))
+
+
+def is_image_file(folder: str, name: str, edition: int) -> bool:
+    """By its ending; but scanners give DICOM files none, or a number, so those are looked into."""
+    if is_image_name(name, edition):
+        return True
+    ending = os.path.splitext(name)[1][1:]
+    if edition == 1 or (ending and not ending.isdigit()) or os.path.basename(name) == "DICOMDIR":
+        return False
+    try:
+        if not os.path.isfile(path := os.path.join(folder, name)):
+            return False
+        with open(path, "rb") as file:
+            return is_dicom(file.read(HEAD_BYTES))
+    except OSError:
+        return False
 
 
 def is_hidden(name: str) -> bool:

@@ -1,7 +1,6 @@
 """Flat, nested and class folders. A class is a folder directly below the root."""
 
 import glob
-import logging
 import os
 import shlex
 from collections import Counter, deque
@@ -10,60 +9,58 @@ from pathlib import Path
 import numpy as np
 
 from mte.core.errors import UserError
-from mte.data.sources.base import Labelling
-from mte.data.sources.files import IMAGE_SUFFIXES, FileSource, is_hidden, is_image_name, pack_paths
+from mte.data.sources.files import (
+    DICOM_SUFFIXES,
+    IMAGE_SUFFIXES,
+    FileSource,
+    is_hidden,
+    is_image_file,
+    pack_paths,
+)
+from mte.data.sources.labelling import Labelling
+from mte.data.sources.left_out import HIDDEN, LINKED_TWICE, counted, kind_of_file, say_left_out
 
-log = logging.getLogger(__name__)
-_UNSUPPORTED_IMAGES = {".heic", ".heif", ".dcm", ".nii", ".exr", ".jxl", ".dng", ".cr2", ".nef"}
 
-
-def open_folder(root: str) -> FileSource:
-    found, others = _walk(root)
+def open_folder(root: str, edition: int) -> FileSource:
+    found, others = _walk(root, edition)
     if not found:
         raise UserError(f"There are no images in {root}. {_remedy_for_empty(root, others)}")
-    for suffix in sorted(_UNSUPPORTED_IMAGES & set(others)):
-        log.warning(
-            f"{root}: {others[suffix]:,} {suffix} files are left out; convert them to PNG or TIFF."
-        )
+    say_left_out(root, others)
     folders = sorted(found, key=lambda folder: folder.split(os.sep))
     counts = [found[folder].count(0) for folder in folders]
-    labelling: Labelling | str
-    if folders == [""]:
-        labelling = "it has no class folders"
-    elif "" in found:
-        stray = os.fsdecode(found[""].partition(b"\0")[0])
-        labelling = f"some images, such as {stray}, lie outside its class folders"
-    else:
-        tops = [folder.partition(os.sep)[0] for folder in folders]
+    labelling: Labelling | str = "it has no class folders"
+    if folders != [""]:
+        tops = [folder.partition(os.sep)[0] or None for folder in folders]
         labelling = Labelling.by_name(tops, np.repeat(np.arange(len(tops)), counts))
     return FileSource(root, b"".join(found.pop(folder) for folder in folders), labelling)
 
 
-def _walk(root: str) -> tuple[dict[str, bytes], Counter[str]]:
-    """Each folder's packed image paths, and the number of other files by suffix."""
+def _walk(root: str, edition: int) -> tuple[dict[str, bytes], Counter[str]]:
+    """Each folder's packed image paths, and the number of other files by kind."""
     found: dict[str, bytes] = {}
     others: Counter[str] = Counter()
     # Folders above the root count as seen, so a link to one does not draw in the root's siblings.
-    seen = {_inode(parent) for parent in Path(root).resolve().parents}
+    seen = {_place(parent, edition) for parent in Path(root).resolve().parents}
     pending = deque([""])
     while pending:
         folder = pending.popleft()
         path = os.path.join(root, folder)
         images, subfolders = [], []
         try:
-            if (inode := _inode(path)) in seen:
+            if (place := _place(path, edition)) in seen:
+                others[LINKED_TWICE] += 1
                 continue
-            seen.add(inode)
+            seen.add(place)
             with os.scandir(path) as entries:
                 for entry in entries:
                     if is_hidden(entry.name):
-                        continue
-                    if _is_folder(entry):
+                        others[HIDDEN] += 1
+                    elif _is_folder(entry):
                         subfolders.append((entry.name, entry.is_symlink()))
-                    elif is_image_name(entry.name):
+                    elif is_image_file(path, entry.name, edition):
                         images.append(entry.name)
                     else:
-                        others[os.path.splitext(entry.name)[1].lower()] += 1
+                        others[kind_of_file(entry.name)] += 1
         except OSError as error:
             raise UserError(f"Cannot list {path}: {error.strerror}. Mend or move it.") from None
         if images:
@@ -82,9 +79,12 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def _inode(path: str | Path) -> tuple[int, int]:
+def _place(path: str | Path, edition: int) -> tuple[int, int] | str:
+    """The same for every way to a folder. Some network drives give them all the inode 0."""
     status = os.stat(path)
-    return status.st_dev, status.st_ino
+    return (
+        (status.st_dev, status.st_ino) if status.st_ino or edition == 1 else os.path.realpath(path)
+    )
 
 
 def _remedy_for_empty(root: str, others: Counter[str]) -> str:
@@ -92,7 +92,6 @@ def _remedy_for_empty(root: str, others: Counter[str]) -> str:
         if others[suffix]:
             pattern = shlex.quote(os.path.join(glob.escape(root), "**", f"*{suffix}"))
             return f"It holds {suffix} files: name one, or a pattern such as {pattern}."
-    held = ", ".join(f"{count:,} {suffix or 'plain'}" for suffix, count in others.most_common(3))
-    return (f"It holds {held} files. " if held else "") + (
-        f"Choose a folder with files that end in {', '.join(IMAGE_SUFFIXES)}."
+    return (f"It holds {counted(others)}. " if others else "") + (
+        f"Choose a folder with files that end in {', '.join(IMAGE_SUFFIXES + DICOM_SUFFIXES)}."
     )

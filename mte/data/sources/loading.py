@@ -1,71 +1,101 @@
 """Opens parquet files, tar files and Hub datasets with `datasets`."""
 
 import glob
+import json
 import os
 import re
+from contextlib import suppress
+from functools import partial
 from typing import Any
+from urllib.parse import quote
 
 import datasets
+import pyarrow.dataset
 import pyarrow.parquet
 
 from mte.core.errors import UserError, suggest
 from mte.data.config import DataConfig
-from mte.data.sources.archives import tar_rows
+from mte.data.sources.archives import Notes, converted_rows, streamed_rows
 from mte.data.sources.base import Source
 from mte.data.sources.failures import reading
 from mte.data.sources.files import probe_file
+from mte.data.sources.first_archives import first_edition_rows
 from mte.data.sources.streams import StreamSource
-from mte.data.sources.tables import TableSource
+from mte.data.sources.tables import TableSource, image_column
 
 _HUB_SPEC = re.compile(
     r"hf:(?P<path>[\w.-]+/[\w.-]+)(@(?P<revision>[^:#]+))?(:(?P<name>[^#]+))?(#(?P<split>.+))?"
 )
-_TAR_READER_VERSION = 2  # part of the key under which `datasets` keeps a converted tar file
+_READER_VERSION = 3  # part of the key under which `datasets` keeps a converted file
+_BATCH_BYTES, _HUB_BATCH_ROWS = 16 << 20, 256
+# Arrow would otherwise load a whole row group, however large.
+_PIECEWISE = pyarrow.dataset.ParquetFragmentScanOptions(
+    pre_buffer=False, use_buffered_stream=True, buffer_size=4 << 20
+)
 
 
 def open_parquet(spec: str, files: list[str], config: DataConfig, streaming: bool) -> Source:
-    lengths, layouts = {}, {}
+    lengths, layouts, features, row_bytes = {}, {}, {}, 1
     for file in files:
         with reading(file):
             metadata = pyarrow.parquet.read_metadata(file)
-        lengths[file] = metadata.num_rows
-        layouts[frozenset(metadata.schema.to_arrow_schema().names)] = file
+            schema = metadata.schema.to_arrow_schema()
+            features[os.path.abspath(file)] = datasets.Features.from_arrow_schema(schema)
+        lengths[file], layouts[frozenset(schema.names)] = metadata.num_rows, file
+        for group in map(metadata.row_group, range(metadata.num_row_groups)):
+            row_bytes = max(row_bytes, group.total_byte_size // max(1, group.num_rows))
     if len(layouts) > 1:
         first, second, *_ = layouts.values()
         raise UserError(f"{first} and {second} have different columns. Give them as two sources.")
     if (length := sum(lengths.values())) == 0:
         raise UserError(f"{spec} has no rows. Choose a file that holds images.")
-    patterns = [glob.escape(os.path.abspath(file)) for file in files]
+    patterns, identity = list(map(glob.escape, features)), b"".join(map(probe_file, files))
+    image = image_column(spec, next(iter(features.values())), config)
+    options = {
+        "columns": [image],
+        "batch_size": min(1000, 1 + _BATCH_BYTES // row_bytes),
+        "fragment_scan_options": _PIECEWISE,
+        "config_id": _cache_key(files, identity, image),
+    }
     with reading(spec):
-        table = datasets.IterableDataset if streaming else datasets.Dataset
-        rows = table.from_parquet(patterns)
-    return _source(spec, rows, config, length, b"".join(map(probe_file, files)), lengths)
+        if streaming:
+            rows = datasets.IterableDataset.from_parquet(patterns, **options)
+            return _stream(spec, rows, config, length, identity, files)
+        if config.edition == 1:  # from the very copy that it converted
+            rows = datasets.Dataset.from_parquet(patterns)
+            return TableSource(spec, rows, config, identity, lengths)
+        rows = datasets.Dataset.from_parquet(patterns, **options)
+    return TableSource(spec, rows, config, identity, lengths, features)
 
 
 def open_tar(spec: str, files: list[str], config: DataConfig, streaming: bool) -> Source:
     files = [os.path.abspath(file) for file in files]
     identity = b"".join(map(probe_file, files))
-    features = datasets.Features(image=datasets.Image(decode=False), label=datasets.Value("string"))
-    arguments = {
-        "files": files,
-        "image_field": config.image_column,
-        "label_field": config.label_column,
-    }
+    texts = dict.fromkeys(("label", "group", "notes"), datasets.Value("string"))
+    features = datasets.Features(image=datasets.Image(decode=False), **texts)
+    image, label, group = config.image_column, config.label_column, config.group_column
+    fields = {"image": image, "label": label, "group": group}
+    reader: Any
+    if config.edition == 1:
+        reader = first_edition_rows
+        arguments: dict[str, Any] = {"files": files, "image_field": image, "label_field": label}
+    elif streaming:
+        reader, arguments = streamed_rows, {"files": files, "first": files[0], **fields}
+    else:  # `datasets` would divide a list of files among several calls
+        reader, arguments = converted_rows, {"files": tuple(files), **fields}
+    names = {"image_column": "image", "label_column": "label", "group_column": "group"}
+    columns = config.model_copy(update=names)
     with reading(spec):
         if streaming:
-            rows = datasets.IterableDataset.from_generator(tar_rows, features, arguments)
-        elif next(tar_rows(files, config.image_column, config.label_column), None) is None:
-            raise UserError(f"There are no images in {spec}. Check it, and data.image_column.")
-        else:
-            dates = [os.stat(file).st_mtime_ns for file in files]
-            key = datasets.fingerprint.Hasher.hash(
-                (_TAR_READER_VERSION, arguments, identity, dates)
-            )
-            rows = datasets.Dataset.from_generator(
-                tar_rows, features, gen_kwargs=arguments, fingerprint=key
-            )
-    fields_chosen = config.model_copy(update={"image_column": None, "label_column": None})
-    return _source(spec, rows, fields_chosen, None, identity, {})
+            rows = datasets.IterableDataset.from_generator(reader, features, arguments)
+            return _stream(spec, rows, columns, None, identity, [])
+        key = _cache_key(files, identity, fields, config.edition)
+        rows = datasets.Dataset.from_generator(
+            reader, features, gen_kwargs=arguments, fingerprint=key
+        )
+    if notes := rows.data.column("notes")[-1].as_py():
+        Notes(**json.loads(notes)).say(spec)
+    return TableSource(spec, rows, columns, identity, {})
 
 
 def open_hub(spec: str, config: DataConfig, streaming: bool) -> Source:
@@ -73,38 +103,64 @@ def open_hub(spec: str, config: DataConfig, streaming: bool) -> Source:
     if match is None:
         raise UserError(f"Write '{spec}' as hf:OWNER/NAME[@REVISION][:CONFIG][#SPLIT].")
     split = match["split"]
+    alone = split is not None and not streaming and config.edition > 1
     with reading(spec, "Check the name, the network, and `hf auth login` for private data."):
-        builder = datasets.load_dataset_builder(
-            match["path"], match["name"], revision=match["revision"]
-        )
+        builder = _hub_builder(match, alone)
         splits = [str(name) for name in builder.config.data_files or builder.info.splits or ()]
         if split is None and len(splits) > 1:
             raise UserError(f"{spec} has the splits {', '.join(splits)}. Add one as #SPLIT.")
         if split is not None and split not in splits:
             raise UserError(f"{spec}: there is no split '{split}'. {suggest(split, splits)}")
         split = split or splits[0]
+        stated = (builder.info.splits or {}).get(split)
+        if hasattr(builder.config, "fragment_scan_options"):
+            builder.config.batch_size = _HUB_BATCH_ROWS
+            builder.config.fragment_scan_options = _PIECEWISE
         if streaming:
-            rows = builder.as_streaming_dataset(split)
-        else:
-            builder.download_and_prepare()
-            rows = builder.as_dataset(split)
-    stated = (builder.info.splits or {}).get(split)
-    return _source(spec, rows, config, stated.num_examples if stated else None, b"", {})
+            length = stated.num_examples if stated else None
+            return _stream(spec, builder.as_streaming_dataset(split), config, length, b"", [])
+        builder.download_and_prepare()  # under a lock, so that one process does it for all
+        return TableSource(spec, builder.as_dataset(split), config, b"", {})
 
 
-def _source(
-    spec: str,
-    rows: Any,
-    config: DataConfig,
-    length: int | None,
-    identity: bytes,
-    files: dict[str, int],
+def _hub_builder(match: re.Match[str], alone: bool) -> Any:
+    """If `alone`, one that fetches only the named split, unless the whole is already here."""
+    load = partial(
+        datasets.load_dataset_builder, match["path"], match["name"], revision=match["revision"]
+    )
+    if not alone:
+        return load()
+    with suppress(ConnectionError, ValueError):  # offline, the split may yet be here
+        whole = load()
+        converted = os.path.join(whole.cache_dir, datasets.config.DATASET_INFO_FILENAME)
+        if os.path.exists(converted) or match["split"] not in (whole.config.data_files or ()):
+            return whole
+    # In a cache of its own, where other programs cannot take it for the whole.
+    cache = os.path.join(datasets.config.HF_DATASETS_CACHE, "splits", quote(match["split"], ""))
+    builder = load(cache_dir=cache)
+    if builder.config.data_files:
+        _keep_only(builder, match["split"])
+    return builder
+
+
+def _keep_only(builder: Any, split: str) -> None:
+    files, info = builder.config.data_files, builder.info
+    builder.config.data_files = type(files)({split: files[split]})
+    if info.splits:  # as the dataset's card states them; they are checked against what arrives
+        info.splits = type(info.splits)({split: info.splits[split]} if split in info.splits else {})
+    info.download_size = info.dataset_size = info.size_in_bytes = None
+
+
+def _cache_key(files: list[str], *settings: object) -> str:
+    """A file's date can be set back, but the time of its last change cannot."""
+    times = [(status.st_mtime_ns, status.st_ctime_ns) for status in map(os.stat, files)]
+    paths = list(map(os.path.abspath, files))
+    return datasets.fingerprint.Hasher.hash(ascii((_READER_VERSION, paths, times, settings)))
+
+
+def _stream(
+    spec: str, rows: Any, config: DataConfig, length: int | None, identity: bytes, files: list[str]
 ) -> Source:
-    """`files` are the parquet files in order, with their numbers of rows."""
-    if isinstance(rows, datasets.Dataset):
-        return TableSource(spec, rows, config, identity, files)
-    length = config.length or length
-    if not length:
+    if not (length := config.length or length):
         raise UserError(f"{spec} does not state how many images it holds. Set data.length.")
-    with reading(spec):
-        return StreamSource(spec, rows, config, length, identity, list(files))
+    return StreamSource(spec, rows, config, length, identity, files)

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Iterable, Mapping
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import IterableDataset, Subset
@@ -10,11 +11,25 @@ from torch.utils.data import IterableDataset, Subset
 from mte.core.errors import UserError
 from mte.data.config import DataConfig
 from mte.data.pixels import Unreadable
-from mte.data.sources.base import Labelling, Source, spread
-from mte.data.sources.columns import IMAGE_NAMES, LABEL_NAMES, named_column, usual_column
+from mte.data.seeding import globals_state, seeded_globals
+from mte.data.sources.base import Source, digest, spread
+from mte.data.sources.columns import (
+    IMAGE_NAMES,
+    LABEL_NAMES,
+    group_column,
+    named_column,
+    no_group_column,
+    usual_column,
+)
+from mte.data.sources.labelling import ABSENT, Labelling
 
 log = logging.getLogger(__name__)
 _IMAGES_IN_FINGERPRINT = 16
+
+
+class _Randomness(NamedTuple):
+    draws: bool  # from the global generators
+    escapes_seeding: bool
 
 
 class DatasetSource(Source):
@@ -32,47 +47,117 @@ class DatasetSource(Source):
         return f"{self.description}[{index}]"
 
     def stored(self, index: int) -> Any:
-        return self._item(index)[0]
+        return self._item(index)["image"]
 
-    def _item(self, index: int) -> tuple[Any, Any]:
+    def _raw(self, index: int) -> Any:
         try:
-            item = self.dataset[index]
+            return self.dataset[index]
         except OSError as error:  # any other exception is a fault in the dataset's code
             raise Unreadable(str(error)) from None
-        if isinstance(item, Mapping):
-            keys, config = list(item), self.config
-            image = config.image_column or usual_column(keys, IMAGE_NAMES) or IMAGE_NAMES[0]
-            label = usual_column(keys, LABEL_NAMES)
-            if config.label_column is not None:
-                label = named_column(keys, config.label_column, "label_column")
-            return item[named_column(keys, image, "image_column")], item.get(label)
-        if isinstance(item, tuple | list):
-            return item[0], item[1] if len(item) > 1 else None
-        return item, None
+
+    def _item(self, index: int) -> dict[str, Any]:
+        """Its `image`, and its `label` and `group` if it has places for them."""
+        item, config = self._raw(index), self.config
+        if not isinstance(item, Mapping):
+            parts = item if isinstance(item, tuple | list) else [item]
+            return dict(zip(("image", "label"), parts, strict=False))
+        keys = list(item)
+        image = config.image_column or usual_column(keys, IMAGE_NAMES) or IMAGE_NAMES[0]
+        found = {
+            "image": named_column(keys, image, "image_column"),
+            "label": usual_column(keys, LABEL_NAMES),
+            "group": group_column(keys, config.group_column),
+        }
+        if config.label_column is not None:
+            found["label"] = named_column(keys, config.label_column, "label_column")
+        return {role: item[key] for role, key in found.items() if key is not None}
+
+    @cached_property
+    def _probed(self) -> list[int]:
+        return spread(len(self), _IMAGES_IN_FINGERPRINT)
+
+    @cached_property
+    def _annotations(self) -> list[tuple[Any, Any]]:
+        """Every item's label and group."""
+        log.info(f"Reading every item of {self.description} for its labels.")
+        items = map(self._item, range(len(self)))
+        return [(item.get("label"), item.get("group")) for item in items]
 
     def _labelling(self) -> Labelling | str:
         targets = _targets(self.dataset)
         try:
-            if targets is None and self._item(0)[1] is not None:
-                log.info(f"Reading every item of {self.description}, which has no `targets`.")
-                targets = [self._item(index)[1] for index in range(len(self))]
+            if targets is None and any("label" in self._item(index) for index in self._probed):
+                targets = [label for label, _ in self._annotations]
         except Unreadable as error:
             return f"it has no `targets`, and an item cannot be read ({error})"
-        if targets is None or any(target is None or np.ndim(target) for target in targets):
+        if targets is None or (values := _scalars(targets)) is None:
             return "its items do not each have one label"
-        labels, classes = np.asarray(targets), _classes(self.dataset)
-        if labels.dtype.kind in "iu" and labels.min() < 0:
-            return "some of its labels are negative"
-        if classes is not None and labels.dtype.kind in "iu" and labels.max() < len(classes):
-            return Labelling(tuple(map(str, classes)), labels.astype(np.int64))
-        return Labelling.by_name(labels.tolist())
+        classes, kinds = _classes(self.dataset), {type(value) for value in values} - {type(None)}
+        if classes is not None and kinds == {int}:
+            codes = np.array([ABSENT if v is None else max(v, ABSENT) for v in values], np.int64)
+            if codes.max() < len(classes):
+                return Labelling(tuple(map(str, classes)), codes)
+        if self.config.edition == 1 and kinds != {int}:
+            return Labelling.by_name(values)
+        return Labelling.of_values(values, self.config.edition)
+
+    def _grouping(self) -> Labelling | str:
+        try:
+            if not isinstance(first := self._raw(0), Mapping):
+                return super()._grouping()
+            if not any("group" in self._item(index) for index in self._probed):
+                return no_group_column(list(first), self.config.group_column)
+            values = _scalars([group for _, group in self._annotations])
+        except Unreadable as error:
+            return f"an item cannot be read ({error})"
+        return "its items do not each have one" if values is None else Labelling.of_groups(values)
+
+    @property
+    def is_random(self) -> bool:
+        return any(self._randomness)
+
+    @cached_property
+    def _randomness(self) -> _Randomness:
+        draws = escapes = False
+        for index in self._probed if self.config.edition > 1 else ():
+            versions = set()
+            for _ in range(2):
+                with seeded_globals(0, "probe", index):
+                    before = globals_state()
+                    versions.add(digest([self._pixels(index)]))
+                    draws |= globals_state() != before
+            escapes |= len(versions) > 1
+        if escapes:
+            log.warning(
+                f"{self.description} changes its images with a generator of its own, so a run "
+                "cannot be repeated exactly, and only its length is checked when one continues. "
+                "Draw from the global generator of torch, numpy or random instead."
+            )
+        return _Randomness(draws, escapes)
+
+    def _pixels(self, index: int) -> bytes:
+        try:
+            return self.decode(self.stored(index)).tobytes()
+        except Unreadable:
+            return b"unreadable"
 
     def _identity(self) -> Iterable[bytes]:
-        for index in spread(len(self), _IMAGES_IN_FINGERPRINT):
-            try:
-                yield self.read(index).tobytes()
-            except Unreadable:
-                yield b"unreadable"
+        for index in () if self._randomness.escapes_seeding else self._probed:
+            with self.fixed_draws(index):
+                pixels = self._pixels(index)
+            yield pixels
+
+    def label_identity(self) -> Iterable[bytes]:
+        return ()  # they may take a pass over all the items
+
+
+def _scalars(values: Any) -> list[Any] | None:
+    """Python's own numbers or texts, of one type; None if any value is an array."""
+    given = [value for value in values if value is not None]
+    if any(map(np.ndim, given)):
+        return None
+    plain = iter(np.asarray(given).tolist())
+    return [None if value is None else next(plain) for value in values]
 
 
 def _targets(dataset: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import glob
 import os
+from collections import Counter
 from difflib import get_close_matches
 from typing import Any
 
@@ -9,8 +10,9 @@ from mte.core.errors import UserError
 from mte.data.config import PYTHON_PREFIX, DataConfig, as_spec
 from mte.data.sources.base import Joined, Source
 from mte.data.sources.builtin import BuiltinSource
-from mte.data.sources.files import FileSource, is_image_name, pack_paths
+from mte.data.sources.files import FileSource, is_image_file, pack_paths
 from mte.data.sources.folders import open_folder
+from mte.data.sources.left_out import kind_of_file, say_left_out
 from mte.data.sources.lists import open_list
 from mte.data.sources.objects import DatasetSource
 
@@ -23,7 +25,10 @@ _DEFAULTS = DataConfig()
 
 
 def open_source(spec: Any, config: DataConfig = _DEFAULTS) -> Source:
-    """Open a SOURCE, several of them, or a torch Dataset. Only `config.train` is ever streamed."""
+    """Open a SOURCE, several of them, or a torch Dataset. Only `config.train` is ever streamed.
+
+    With `config.cache_mb` at 0 it keeps no pixels, which suits a caller that reads each once.
+    """
     if isinstance(spec, Source):
         return spec
     try:
@@ -40,8 +45,7 @@ def open_source(spec: Any, config: DataConfig = _DEFAULTS) -> Source:
     source = parts[0] if len(parts) == 1 else Joined(parts)
     if len(source) == 0:
         raise UserError(f"There are no images in {source.description}. Choose another source.")
-    source.cache_bytes = config.cache_mb << 20
-    return source
+    return source.as_opened()
 
 
 def _split_roots(spec: Any) -> list[Any]:
@@ -55,7 +59,7 @@ def _split_roots(spec: Any) -> list[Any]:
 def _open_one(spec: Any, config: DataConfig, streaming: bool) -> Source:
     if isinstance(spec, str) and spec.startswith(PYTHON_PREFIX):
         raise UserError(f"'{spec}' was a Dataset given from Python. Pass that object again.")
-    kind, paths = _classify(spec)
+    kind, paths = _classify(spec, config.edition)
     if streaming and kind not in ("parquet", "tar", "hub"):
         raise UserError("Only parquet, tar and hf: sources are streamed. Set data.streaming=false.")
     if kind == "object":
@@ -66,9 +70,12 @@ def _open_one(spec: Any, config: DataConfig, streaming: bool) -> Source:
     elif kind == "image":
         source = FileSource("", pack_paths(paths), "it names files, not class folders")
     elif kind in ("folder", "list"):
-        parts = [open_folder(p) if kind == "folder" else open_list(p, config) for p in paths]
+        parts = [
+            open_folder(p, config.edition) if kind == "folder" else open_list(p, config)
+            for p in paths
+        ]
         for part, path in zip(parts, paths, strict=True):
-            part.description = path
+            part.description, part.config = path, config
         source = parts[0] if len(parts) == 1 else Joined(parts)
     else:
         from mte.data.sources import loading  # `datasets` takes seconds to import
@@ -78,11 +85,11 @@ def _open_one(spec: Any, config: DataConfig, streaming: bool) -> Source:
         else:
             open_files = loading.open_parquet if kind == "parquet" else loading.open_tar
             source = open_files(os.path.expanduser(spec), paths, config, streaming)
-    source.description = spec
+    source.description, source.config = spec, config
     return source
 
 
-def _classify(spec: Any) -> tuple[str, list[str]]:
+def _classify(spec: Any, edition: int) -> tuple[str, list[str]]:
     if not isinstance(spec, str):
         return "object", []
     if spec.startswith(("hf:", "builtin:")):
@@ -92,7 +99,7 @@ def _classify(spec: Any) -> tuple[str, list[str]]:
         raise UserError(f"There is nothing at {spec}. {_nearest(spec)}")
     by_kind: dict[str | None, list[str]] = {}
     for path in matches:
-        by_kind.setdefault(_kind_of(path), []).append(path)
+        by_kind.setdefault(_kind_of(path, edition), []).append(path)
     kinds = [kind for kind in by_kind if kind is not None]
     if not kinds:
         raise UserError(
@@ -101,13 +108,14 @@ def _classify(spec: Any) -> tuple[str, list[str]]:
         )
     if len(kinds) > 1:
         raise UserError(f"{spec} matches several kinds ({', '.join(kinds)}). Narrow the pattern.")
+    say_left_out(spec, Counter(map(kind_of_file, by_kind.get(None, []))))
     return kinds[0], by_kind[kinds[0]]
 
 
-def _kind_of(path: str) -> str | None:
+def _kind_of(path: str, edition: int) -> str | None:
     if os.path.isdir(path):
         return "folder"
-    if is_image_name(path):
+    if is_image_file("", path, edition):
         return "image"
     return next((kind for kind, ends in _KINDS.items() if path.lower().endswith(ends)), None)
 

@@ -101,5 +101,8 @@ class StreamSource(Stream):
     def _labelling(self) -> str:
         return "it is streamed, and streams are read without labels"
 
+    def _grouping(self) -> str:
+        return "it is streamed"
+
     def _identity(self) -> Iterable[bytes]:
         return self.identity, *(cell_identity(cell) for _, cell in self.head)

@@ -1,35 +1,69 @@
 """A table that `datasets` has mapped into memory. Its images are decoded by our own reader."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import datasets
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from mte.core.errors import UserError
 from mte.data.config import DataConfig
-from mte.data.sources.base import Labelling, Source, spread
+from mte.data.sources.base import Source, spread
 from mte.data.sources.columns import (
     IMAGE_NAMES,
     LABEL_NAMES,
+    group_column,
     named_column,
+    no_group_column,
     no_label_column,
     usual_column,
 )
+from mte.data.sources.failures import reading
+from mte.data.sources.labelling import ABSENT, Labelling
 
 _IMAGES_IN_FINGERPRINT = 64
 
 
 class TableSource(Source):
+    """`files` are its parquet files in order, with their numbers of rows.
+
+    If each file's `declared` features are given, labels and groups are read from the files
+    themselves, since `datasets` gives them all the first one's class names.
+    """
+
     def __init__(
-        self, spec: str, rows: Any, config: DataConfig, identity: bytes, files: dict[str, int]
+        self,
+        spec: str,
+        rows: Any,
+        config: DataConfig,
+        identity: bytes,
+        files: dict[str, int],
+        declared: dict[str, Any] | None = None,
     ) -> None:
         self.spec, self.identity, self.features = spec, identity, rows.features
         self.table = rows.data  # pickles as the paths of its files, so workers share the memory
         self.image_column = image_column(spec, rows.features, config)
         self.files, self.ends = list(files), np.cumsum(list(files.values()))
-        self.label_column = _label_column(rows.features, config)
+
+        def parts(name: str) -> list[tuple[Any, Any]]:
+            if declared is None:
+                return [(rows.features[name], self.table.column(name))]
+            return [(each[name], _read_column(file, name)) for file, each in declared.items()]
+
+        features = rows.features if declared is None else next(iter(declared.values()))
+        group = group_column(list(features), config.group_column)
+        label = _label_column(features, config, group)
+        self.given_labelling: Labelling | str = no_label_column(list(features))
+        self.given_grouping: Labelling | str = no_group_column(list(features), config.group_column)
+        if label is not None:
+            of_labels = partial(Labelling.of_values, edition=config.edition)
+            self.given_labelling = _coded(label, parts(label), of_labels)
+        if group is not None:
+            self.given_grouping = _coded(group, parts(group), Labelling.of_groups)
 
     def __len__(self) -> int:
         return self.table.num_rows
@@ -45,23 +79,14 @@ class TableSource(Source):
         return self.table.fast_slice(index, 1).column(self.image_column)[0].as_py()
 
     def _labelling(self) -> Labelling | str:
-        if self.label_column is None:
-            return no_label_column(list(self.features))
-        feature, column = self.features[self.label_column], self.table.column(self.label_column)
-        if not isinstance(feature, datasets.ClassLabel | datasets.Value):
-            return f"the column '{self.label_column}' does not hold one label an image"
-        values = column.to_numpy()
-        if column.null_count or (values.dtype.kind in "if" and not (values >= 0).all()):
-            return f"some rows have no '{self.label_column}'"
-        if isinstance(feature, datasets.ClassLabel):
-            return Labelling(tuple(feature.names), values.astype(np.int64))
-        if values.dtype.kind == "f" and (values == values.round()).all():
-            values = values.astype(np.int64)
-        return Labelling.by_name(values.tolist())
+        return self.given_labelling
+
+    def _grouping(self) -> Labelling | str:
+        return self.given_grouping
 
     def _identity(self) -> Iterable[bytes]:
         yield self.identity
-        yield from self._label_identity()
+        yield from self.label_identity()
         for index in spread(len(self), _IMAGES_IN_FINGERPRINT):
             yield cell_identity(self._cell(index))
 
@@ -108,12 +133,36 @@ def cell_identity(cell: Any) -> bytes:
     return content if isinstance(content, bytes) else ascii(cell).encode()
 
 
-def _label_column(features: Any, config: DataConfig) -> str | None:
-    columns = list(features)
+def _label_column(features: Any, config: DataConfig, group: str | None) -> str | None:
     if config.label_column is not None:
-        return named_column(columns, config.label_column, "label_column")
+        return named_column(list(features), config.label_column, "label_column")
+    columns = [name for name in features if name != group]
     declared = [name for name in columns if isinstance(features[name], datasets.ClassLabel)]
     return declared[0] if len(declared) == 1 else usual_column(columns, LABEL_NAMES)
+
+
+def _read_column(file: str, name: str) -> Any:
+    with reading(file), pq.ParquetFile(file) as opened:
+        return opened.read([name]).column(name)
+
+
+def _coded(
+    name: str, parts: list[tuple[Any, Any]], of_values: Callable[[list[Any]], Labelling]
+) -> Labelling | str:
+    """Of a column in parts, each a feature with its Arrow values, merged by name."""
+    if not all(isinstance(f, datasets.ClassLabel | datasets.Value) for f, _ in parts):
+        return f"the column '{name}' does not hold one value an image"
+    declared = {tuple(f.names) for f, _ in parts if isinstance(f, datasets.ClassLabel)}
+    # A file that was rewritten without its names still has the others' numbers.
+    if len(declared) == 1 and all(pa.types.is_integer(column.type) for _, column in parts):
+        (shared,) = declared
+        codes = np.concatenate([c.cast(pa.int64()).fill_null(ABSENT) for _, c in parts])
+        return Labelling(shared, np.where((codes < 0) | (codes >= len(shared)), ABSENT, codes))
+    values: list[Any] = []
+    for feature, column in parts:
+        cells, names = column.to_pylist(), getattr(feature, "names", None)
+        values += cells if names is None else map(dict(enumerate(names)).get, cells)
+    return of_values(values)
 
 
 def _holds_files(feature: Any) -> bool:

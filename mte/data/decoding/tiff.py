@@ -1,0 +1,123 @@
+"""TIFF files: their pages and bands, and what they mark as missing."""
+
+from typing import Any
+
+import numpy as np
+
+from mte.data.decoding.arrays import bands_last, check_size, upright, without_alpha
+from mte.data.decoding.pictures import from_pillow, open_with_pillow
+from mte.data.pixels import Pixels, Unreadable, type_range
+
+TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_ALPHA = (1, 2)  # kinds of extra sample
+_NEAR_FLOAT32_LIMIT = 3e38
+
+
+def from_tiff(file: Any, channels: int | None, edition: int) -> Pixels:
+    import tifffile
+
+    with tifffile.TiffFile(file) as tiff:
+        first = tiff.series[0]
+        page = first.keyframe
+        further, mask = _further_series(tiff) if edition > 1 else ([], None)
+        check_size(page.imagelength * page.imagewidth, sum(s.size for s in (first, *further)))
+        kinds = tifffile.PHOTOMETRIC
+        if page.photometric not in (kinds.MINISBLACK, kinds.MINISWHITE, kinds.RGB):
+            if edition > 1 and (further or len(first.pages) > 1):
+                raise Unreadable("it holds several colour pages; save each as a file")
+            file.seek(0)  # palette, CMYK and the like need Pillow's colour conversion
+            return from_pillow(open_with_pillow(file), channels)
+        if further:
+            pixels = _pages_as_bands([first, *further])
+        else:
+            pixels = _series_bands_last(first.asarray(maxworkers=1), first.axes, channels)
+        orientation, nodata = page.tags.valueof("Orientation"), page.tags.valueof("GDAL_NODATA")
+        absent: Any = False if mask is None else np.atleast_3d(mask.asarray(maxworkers=1) == 0)
+
+    last_band = pixels[..., -1:]
+    if pixels.dtype.kind in "bu":
+        white = 2**page.bitspersample - 1
+        pixels = pixels.astype(np.uint8) if pixels.dtype == bool else pixels
+        pixels = white - pixels if page.photometric == kinds.MINISWHITE else pixels
+        pixels = (pixels * (255 / white)).round().astype(np.uint8) if white < 255 else pixels
+    if _ends_in_alpha(pixels, tuple(page.extrasamples), channels, edition):
+        colour, pixels = pixels[..., :-1], without_alpha(pixels)
+        if edition > 1 and colour.min() != colour.max():  # or else the drawing is in the alpha
+            absent = absent | ((last_band == 0) & _is_mask(last_band, edition))
+    # In an 8-bit file the marked value is nearly always black or white, and a true colour too.
+    if pixels.dtype != np.uint8 and (nodata is not None or np.any(absent)):
+        if nodata is not None:
+            absent = absent | _is_fill(pixels, nodata, edition)
+        pixels = np.ma.masked_array(pixels, np.broadcast_to(absent, pixels.shape).copy())
+    return upright(pixels, orientation)
+
+
+def _further_series(tiff: Any) -> tuple[list[Any], Any]:
+    """The later series that are no previews or masks, and the first one's mask if it has one."""
+    if not tiff.pages.is_multipage:
+        return [], None
+    first = tiff.series[0].keyframe
+    size = (first.imagelength, first.imagewidth)
+
+    def is_extra(page: Any) -> bool:
+        small = page.imagelength * page.imagewidth <= size[0] * size[1] / 3
+        return page.is_mask or page.is_reduced or small
+
+    masks = (page for page in tiff.pages if getattr(page, "is_mask", False) and page.shape == size)
+    return [each for each in tiff.series[1:] if not is_extra(each.keyframe)], next(masks, None)
+
+
+def _pages_as_bands(series: list[Any]) -> Pixels:
+    """Of pages that were written one at a time."""
+    pages = [each.keyframe for each in series]
+    kinds = {(page.shape, page.dtype, page.photometric, page.bitspersample) for page in pages}
+    if len(kinds) > 1 or any(
+        each.size != pages[0].imagelength * pages[0].imagewidth for each in series
+    ):
+        raise Unreadable(
+            f"it holds {len(series)} images that are not single bands of one size and type; "
+            "save each as a file"
+        )
+    return np.dstack([each.asarray(maxworkers=1).reshape(pages[0].shape) for each in series])
+
+
+def _series_bands_last(array: Pixels, axes: str, channels: int | None) -> Pixels:
+    if "Q" in axes:  # an array that was saved without saying what its axes are
+        return bands_last(array, channels)
+    others = [axis for axis, length in zip(axes, array.shape, strict=True) if length > 1]
+    others = [axis for axis in others if axis not in "YX"]
+    if len(others) > 1 or set(others) & set("ZT"):
+        raise Unreadable(f"it is a stack with axes {axes}; save each plane as a file")
+    array = np.moveaxis(array, (axes.index("Y"), axes.index("X")), (0, 1))
+    return array.reshape(*array.shape[:2], -1)
+
+
+def _ends_in_alpha(
+    pixels: Pixels, extras: tuple[int, ...], channels: int | None, edition: int
+) -> bool:
+    bands = pixels.shape[2]
+    if not extras or extras[-1] not in _ALPHA or channels == bands:
+        return False
+    if len(extras) == 1 and bands in (2, 4):
+        return bool(channels) or _is_mask(pixels[..., -1], edition)
+    return edition > 1 and (channels == bands - 1 or _is_mask(pixels[..., -1], edition))
+
+
+def _is_mask(band: Pixels, edition: int) -> bool:
+    """Many writers declare any fourth band to be alpha. True alpha is mostly opaque or clear."""
+    opaque = [type_range(band.dtype)[1]]
+    if edition > 1 and (top := band.max()) in (1, 255, 1023, 4095, 16383, 32767, 65535):
+        opaque.append(top)  # GDAL, for one, writes 255 whatever the type
+    return bool(np.isin(band, (0, *opaque)).mean() > 0.5)
+
+
+def _is_fill(pixels: Pixels, tag: str, edition: int) -> Any:
+    """The tag is text, and often holds fewer digits than a float fill has."""
+    if edition == 1:
+        return pixels == float(tag)
+    fill = float(tag.replace(",", "."))
+    if pixels.dtype.kind != "f":
+        return pixels == fill
+    if abs(fill) > _NEAR_FLOAT32_LIMIT:
+        return pixels * np.sign(fill) > _NEAR_FLOAT32_LIMIT
+    return np.isclose(pixels, fill, rtol=4 * float(np.finfo(np.float32).eps), atol=0)
