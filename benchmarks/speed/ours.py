@@ -15,7 +15,7 @@ from mte.engine import loop
 from mte.engine.parallel.launch import start_processes
 from mte.recipe.loading import Recipe
 from mte.workflows.pretrain.assembly import assemble, learner_without_data
-from mte.workflows.pretrain.training import run_folder
+from mte.workflows.pretrain.record import run_folder
 
 from .contest import Clock
 

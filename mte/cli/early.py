@@ -16,13 +16,13 @@ SECTIONS = (
 
 def check_paths(*sources: str | None) -> None:
     """Only a plain path is judged here, and all else when it is opened."""
-    for source in sources:
-        if source and source != "null" and not set(source) & set(":,*?[#"):
-            if not os.path.exists(path := os.path.expanduser(source)):
-                folder, name = os.path.split(path.rstrip(os.sep))
-                close = get_close_matches(name, glob("*", root_dir=folder or None), n=1)
-                hint = f"Did you mean {os.path.join(folder, close[0])}?" if close else "Check the path."
-                raise UserError(f"There is nothing at {source}. {hint}")
+    for source in filter(None, sources):
+        path = os.path.expanduser(source)
+        if source != "null" and not set(source) & set(":,*?[#") and not os.path.exists(path):
+            folder, name = os.path.split(path.rstrip(os.sep))
+            close = get_close_matches(name, glob("*", root_dir=folder or None), n=1)
+            hint = f"Did you mean {os.path.join(folder, close[0])}?" if close else "Check the path."
+            raise UserError(f"There is nothing at {source}. {hint}")
 
 
 def check_settings(settings: Iterable[str]) -> None:

@@ -1,10 +1,10 @@
 """`mte embed`."""
 
-from mte.cli.early import check_paths
 from typing import Annotated
 
 import typer
 
+from mte.cli.early import check_paths
 from mte.cli.evaluate import Images, ImageSize, Model, Settings
 
 

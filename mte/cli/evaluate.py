@@ -1,7 +1,5 @@
 """`mte eval`."""
 
-from typer.core import TyperCommand
-from mte.cli.early import check_paths
 import json
 import logging
 import sys
@@ -9,7 +7,9 @@ from contextlib import redirect_stdout
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
+from mte.cli.early import check_paths
 from mte.cli.pretrain import STOPPED, verdict_of
 
 MODEL_HELP = (

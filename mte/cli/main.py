@@ -1,7 +1,5 @@
 """The `mte` command. Command modules import heavy libraries only once they are called."""
 
-import logging
-import os
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -21,8 +19,8 @@ from mte.cli import (
     report,
     study,
 )
-from mte.cli.console import show_messages
 from mte.core.errors import UserError
+from mte.core.messages import show_messages
 
 app = typer.Typer(
     help="Self-supervised pretraining of vision backbones with Multi-Token Enhancing.",
@@ -34,7 +32,7 @@ app = typer.Typer(
 app.command("pretrain")(pretrain.command)
 app.command("recipes")(recipes.command)
 app.command("inspect")(inspect.command)
-app.command("eval")(evaluate.command)
+app.command("eval", cls=evaluate.Command)(evaluate.command)
 app.command("embed")(embed.command)
 app.command("predict")(predict.command)
 app.command("export")(export.command)
@@ -60,7 +58,7 @@ def _options(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command and exit: with status 2 and no traceback if the user can mend the cause."""
-    show_messages(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
+    show_messages()
     try:
         app(arguments, prog_name="mte")
     except UserError as error:

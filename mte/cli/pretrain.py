@@ -1,6 +1,5 @@
 """`mte pretrain`"""
 
-from mte.cli.early import check_paths, check_settings
 import os
 import shlex
 import shutil
@@ -10,8 +9,19 @@ from typing import Annotated, Any
 
 import typer
 
+from mte.cli.early import check_paths, check_settings
+
 STOPPED = 75  # EX_TEMPFAIL: saved and unfinished, so `mte pretrain … && next` goes no further
-_ONLY_FOR_TRAINING = {"train", "val", "streaming", "length", "shuffle_buffer", "reduced_decoding", "max_unreadable", "cache_mb"}
+_ONLY_FOR_TRAINING = {
+    "train",
+    "val",
+    "streaming",
+    "length",
+    "shuffle_buffer",
+    "reduced_decoding",
+    "max_unreadable",
+    "cache_mb",
+}
 
 
 def command(
@@ -95,7 +105,9 @@ def _next_commands(run: Path, recipe: dict[str, Any], summary: dict[str, Any]) -
         None if value is None or PYTHON_PREFIX in typed(value) else typed(value)
         for value in (data["train"], data["val"], weights)
     )
-    size = ["--image-size", str(recipe["views"]["size"][0])] * (len(set(recipe["views"]["size"])) == 1)
+    size = ["--image-size", str(recipe["views"]["size"][0])] * (
+        len(set(recipe["views"]["size"])) == 1
+    )
     baseline, options = ["--baseline", weights, *size] if weights else [], []
     if weights and summary.get("knn_start", -1) >= summary.get("knn_best", 101):
         model, baseline, options = weights, [], size
@@ -104,13 +116,19 @@ def _next_commands(run: Path, recipe: dict[str, Any], summary: dict[str, Any]) -
 
     labelled = ["--train", train] if train and summary["labelled"] else []
     if val and "knn_end" in summary:
-        labelled = [*labelled, "--test", val] if labelled and not summary["knn_folds"] else ["--train", val]
+        labelled = (
+            [*labelled, "--test", val]
+            if labelled and not summary["knn_folds"]
+            else ["--train", val]
+        )
     commands = []
     if labelled:
         probe = ["--out", str(run / "probe")]
         commands.append(["eval", "linear", model, *labelled, *keys, *baseline, *options, *probe])
     if images := val or train:
-        commands.append(["embed", model, images, *keys, *options, "--out", str(run / "features.npz")])
+        commands.append(
+            ["embed", model, images, *keys, *options, "--out", str(run / "features.npz")]
+        )
     kind = usual_format(run / "backbone")
     return [*commands, ["export", model, *options, "--format", kind, "--out", str(run / kind)]]
 

@@ -1,7 +1,7 @@
 """All that decides a result, and the one comparison of it with what a folder holds."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,8 @@ class Identity:
     # What each key was for a folder that does not hold it, since it was written before the key.
     implied: Mapping[str, Any] = field(default_factory=dict)
     origin: Mapping[str, Any] = field(default_factory=dict)  # is stored beside the values
+    advice: Mapping[str, str] = field(default_factory=dict)  # by key, for when it differs
+    accepted: Container[str] = ()  # keys that may differ this once
 
     def record(self) -> dict[str, Any]:
         return {"identity": self.values, "origin": self.origin}
@@ -22,14 +24,14 @@ class Identity:
         """Refuse `stored` values that differ, with `complaint` above the differences."""
         now = json.loads(json.dumps(self.values))
         there = {key: self.implied[key] for key in now if key in self.implied} | dict(stored)
-        changes = [
-            f"  {key}: {_shown(there.get(key))} there, {_shown(now.get(key))} now"
-            for key in sorted(there.keys() | now.keys())
-            if there.get(key) != now.get(key)
-        ]
-        if changes:
+        differing = sorted(k for k in there.keys() | now.keys() if there.get(k) != now.get(k))
+        if keys := [key for key in differing if key not in self.accepted]:
+            changes = [
+                f"  {k}: {_shown(there.get(k))} there, {_shown(now.get(k))} now" for k in keys
+            ]
+            advice = dict.fromkeys(self.advice[key] for key in keys if key in self.advice)
             remedy = "Nothing was changed. Restore these to continue, or choose another --out."
-            raise UserError("\n".join([f"{complaint}:", *changes, remedy]))
+            raise UserError("\n".join([f"{complaint}:", *changes, remedy, *advice]))
 
 
 def _shown(value: Any) -> str:

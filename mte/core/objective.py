@@ -25,6 +25,7 @@ class Setting:
     seed: int
     teacher_dim: int | None = None  # of a frozen teacher's tokens
     batch_size: int | None = None  # of one step, over all processes
+    images: int | None = None  # in the training data
 
 
 @dataclass(frozen=True)
@@ -74,10 +75,9 @@ class Pass:
         self, outputs: Mapping[str, Tensor], targets: Mapping[str, Any]
     ) -> dict[str, Tensor]:
         """`Objective.image_loss` of each of the student's outputs, against its own target."""
-        return {
-            name: self._objectives[source].image_loss(outputs[name], targets[source])
-            for name, source in self.student.readout.target_of.items()
-        }
+        return self.student.readout.losses(
+            lambda name, source: self._objectives[source].image_loss(outputs[name], targets[source])
+        )
 
 
 class BaseObjective(nn.Module, ABC):

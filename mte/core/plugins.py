@@ -9,6 +9,35 @@ from typing import Any
 
 from mte.core.errors import UserError, suggest
 
+_GIVEN: dict[str, type] = {}  # classes given from Python, which may be local or a notebook's
+
+
+def by_name(value: Any) -> Any:
+    """A class, or each one in a list, as the `module:Class` by which a recipe holds it."""
+    if isinstance(value, list | tuple) and any(isinstance(item, type) for item in value):
+        return [by_name(item) for item in value]
+    if not isinstance(value, type):
+        return value
+    _GIVEN[name := f"{value.__module__}:{value.__name__}"] = value
+    return name
+
+
+def find_object(name: str, key: str) -> Any:
+    """What `module:name` names, or None if the module has no such thing."""
+    if name in _GIVEN:
+        return _GIVEN[name]
+    module_name, _, attribute = name.partition(":")
+    # `python -m mte` searches the working folder, and the `mte` script should agree with it.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return getattr(importlib.import_module(module_name), attribute, None)
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"{key}: cannot import '{module_name}' ({error}). "
+            "Put it in the working folder or on PYTHONPATH."
+        ) from None
+
 
 def find_component(name: str, built_in: Mapping[str, type], base: type, key: str) -> Any:
     """The subclass of `base` that the recipe key `key` names."""
@@ -20,17 +49,7 @@ def find_component(name: str, built_in: Mapping[str, type], base: type, key: str
             f"{key}: there is no '{name}'. {suggest(name, built_in)} "
             "Name a class of your own as module:Class."
         )
-    # `python -m mte` searches the working folder, and the `mte` script should agree with it.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        module = importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
-        raise UserError(
-            f"{key}: cannot import '{module_name}' ({error}). "
-            "Put it in the working folder or on PYTHONPATH."
-        ) from None
-    component = getattr(module, class_name, None)
+    component = find_object(name, key)
     if not (isinstance(component, type) and issubclass(component, base)):
         raise UserError(
             f"{key}: '{module_name}' has no class '{class_name}' that subclasses "

@@ -26,6 +26,10 @@ class Readout(nn.Module):
         """The head of one output, given the objective's way to make one with so many copies."""
         return new_head(1)
 
+    def losses(self, loss_of: Callable[[str, str], Tensor]) -> dict[str, Tensor]:
+        """`loss_of(output, source)` for each output and the output that gives its target."""
+        return {name: loss_of(name, source) for name, source in self.target_of.items()}
+
     def forward(self, tokens: Tokens) -> dict[str, Tensor]:
         """Each output's tokens, (count, batch, dim)."""
         return {GLOBAL: tokens.global_token.unsqueeze(0)}

@@ -12,7 +12,7 @@ from mte.core.preprocessing import Preprocessing
 from mte.core.randomness import derive_seed
 from mte.data.config import DataConfig
 from mte.data.labels import require_labels
-from mte.data.pixels import upload
+from mte.data.pixels import normalise_, unit_floats, upload
 from mte.data.sources.base import Source, Stream
 from mte.data.unreadable import UnreadableImages
 from mte.data.views import mixing
@@ -53,6 +53,7 @@ class TrainLoader:
         self.workers = automatic_workers(self.device) if config.workers is None else config.workers
         self._labelling = require_labels(source) if with_labels else None
         self._skipped = UnreadableImages(source, config.max_unreadable)
+        self._preprocessing = preprocessing
         self._augment = Augmenter(views, preprocessing, seed, self.device)
         self._crop = Cropper(
             source,
@@ -106,7 +107,11 @@ class TrainLoader:
     def _finish(self, cropped: Cropped, step: int, places: range) -> Batch:
         loaded = self._loaded(places)
         global_views, *local_views = (
-            self._augment(crops, number == 1, step, loaded, None if number else cropped.view_ids)
+            normalise_(unit_floats(crops.to(self.device, non_blocking=True)), self._preprocessing)
+            if number < cropped.finished
+            else self._augment(
+                crops, number == 1, step, loaded, None if number else cropped.view_ids
+            )
             for number, crops in enumerate(cropped.crops)
         )
         labels = None

@@ -4,7 +4,8 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -40,10 +41,40 @@ def run_jobs(
         worker_init_fn=_leave_signals_to_parent,
         generator=torch.Generator(),  # or starting would draw from the model's generator
     )
-    for result in loader:
-        if isinstance(result, UserError):
-            raise result
-        yield result
+    results = iter(loader)
+    with _watching_workers(workers):
+        for result in results:
+            if isinstance(result, UserError):
+                raise result
+            yield result
+
+
+@contextmanager
+def _watching_workers(workers: int) -> Iterator[None]:
+    """torch would raise a worker's death at any point of a step. It now shows at the next batch."""
+    handles = (
+        workers
+        and hasattr(signal, "SIGCHLD")
+        and threading.current_thread() is threading.main_thread()
+    )
+    handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL) if handles else None
+    try:
+        yield
+    except (RuntimeError, ConnectionError, FileNotFoundError, EOFError) as error:
+        # The last three: a batch that it had sent, whose memory only it could hand over.
+        if (
+            not workers
+            or "worker process" in str(error)
+            or (isinstance(error, RuntimeError) and "exited unexpectedly" not in str(error))
+        ):
+            raise
+        raise UserError(
+            "A worker that reads images was killed, as happens when memory runs out. Lower "
+            "data.workers or data.cache_mb."
+        ) from None
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGCHLD, handler)
 
 
 class _Work(Dataset[Any]):
@@ -65,7 +96,8 @@ def _leave_signals_to_parent(worker: int) -> None:
     """Terminals and schedulers signal every process, and a run needs data until it has saved."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(signal, "sigtimedwait"):
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        for number in (signal.SIGUSR1, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         threading.Thread(target=_end_with_parent, daemon=True).start()
 

@@ -24,6 +24,7 @@ Momentum = Annotated[float, Field(ge=0, lt=1)]
 class TrainConfig(Config):
     steps: PositiveInt | None = None
     epochs: PositiveFloat | None = None
+    start_from: str | None = None  # a run, whose student, teacher and state this one takes
     batch_size: PositiveInt = 256  # of one optimiser step, over all processes
     # The accumulation derived from this changes results where there is BatchNorm or in-batch
     # negatives, and is then part of the run's identity.
@@ -34,6 +35,8 @@ class TrainConfig(Config):
     keep_checkpoints: Annotated[PositiveInt, Operational] = 2
     log_every: Annotated[PositiveInt, Operational] = 20
     max_skipped_steps: Annotated[PositiveInt, Operational] = 10  # in a row
+    accept_changed_data: Annotated[bool, Operational] = False  # and record it in run.json
+    trackers: Annotated[tuple[str, ...], CommaSeparated, Operational] = ()
     compile: Annotated[bool, Operational] = False
     cache_mb: Annotated[NonNegativeInt, Operational] = 2048  # for frozen work on `views.pool`
     activation_checkpointing: Annotated[bool, Operational] = False

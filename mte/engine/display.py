@@ -9,6 +9,8 @@ from time import monotonic
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from mte.core.messages import reader_may_leave
+
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_DRAWS = 0.2
@@ -54,13 +56,14 @@ class Display:
         if self._bar is None:
             logger.info(self._status(step))
         else:
-            self._bar.update(
-                self._task, completed=step, description=self._status(step), refresh=True
-            )
+            with reader_may_leave():
+                status = self._status(step)
+                self._bar.update(self._task, completed=step, description=status, refresh=True)
 
     def close(self) -> None:
         if self._bar is not None:
-            self._bar.stop()
+            with reader_may_leave():
+                self._bar.stop()
 
     def _status(self, step: int) -> str:
         status = f"step {step}/{self._total}{self._figures}"

@@ -7,16 +7,19 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from mte.core.batch import Batch, BatchSplit
+from mte.core.collectives import gather_objects
+from mte.core.errors import UserError
 from mte.core.learner import Learner
 from mte.engine.config import OptimizerConfig, TeacherConfig, TrainConfig
 from mte.engine.display import Display
+from mte.engine.feed import Feed
 from mte.engine.groups import check_optimizer
 from mte.engine.pace import Pace
 from mte.engine.parallel.launch import Processes
 from mte.engine.parallel.strategy import Strategy
 from mte.engine.precision import choose_precision
 from mte.engine.run.folder import RunFolder
-from mte.engine.run.recorder import Recorder
+from mte.engine.run.recorder import Listener, Recorder
 from mte.engine.schedules import Schedules
 from mte.engine.setup import place, strategy_for
 from mte.engine.signals import stop_requests
@@ -58,6 +61,7 @@ def train(
     optimizer: OptimizerConfig,
     teacher: TeacherConfig,
     monitors: Sequence[Monitor] = (),
+    listeners: Sequence[Listener] = (),
 ) -> LoopResult:
     """Train from the folder's newest checkpoint, or from the start, on all processes.
 
@@ -68,7 +72,9 @@ def train(
     precision = choose_precision(train.precision, processes.device)
     schedules = Schedules(optimizer, teacher, split.size, total_steps)
     skips = SkipCount(scales_loss=precision == "fp16")
-    recorder = Recorder(folder, place(learner, skips, processes.device), processes, precision)
+    recorder = Recorder(
+        folder, place(learner, skips, processes.device), processes, precision, listeners
+    )
     step, seconds = recorder.restore_modules()
     if step >= total_steps:
         return LoopResult(step, True, int(skips.total), seconds)
@@ -96,6 +102,7 @@ def train(
         at_start = _observe(due, 0, strategy, display)
         stream = batches(step, total_steps)
         stack.callback(getattr(stream, "close", lambda: None))
+        feed = Feed(stream)
 
         stopping = save_owed = False
         while step < total_steps and not stopping:
@@ -105,8 +112,12 @@ def train(
             logged = step % train.log_every == 0 or step == 1 or last or bool(due)
             save_owed |= step % train.checkpoint_every == 0
             with pace.step(then_pause=logged or save_owed):
-                result = take_step(step - 1, pace.take(stream, split.accumulation))
-                stopping = stop_requested()
+                result = take_step(step - 1, pace.take(feed, split.accumulation), feed.has_failed)
+                stopping = stop_requested(feed.has_failed())
+            if stopping and (error := next(filter(None, gather_objects(feed.error)), None)):
+                skips.take_back()
+                recorder.save(step - 1, pace.seconds)
+                raise UserError(f"{error}\nStep {step - 1} is saved, and the run can continue.")
             if logged:
                 record = _figures(result, schedules, step - 1, learner) | watch.figures()
                 with strategy.gathered(list(learner.state.parameters())):

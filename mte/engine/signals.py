@@ -1,10 +1,11 @@
-"""Turns SIGTERM, SIGUSR1 and Ctrl-C into a request to stop after the current step."""
+"""Turns SIGTERM, SIGUSR1, a hang-up and Ctrl-C into a request to stop after the current step."""
 
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType
 
 import torch
@@ -13,13 +14,19 @@ import torch.distributed as dist
 from mte.core.collectives import process_count
 from mte.engine.parallel.launch import host_group
 
-_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1")]
+_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")]
+_RECEIVED: ContextVar[set[int] | None] = ContextVar("received", default=None)
 
 
 @contextmanager
-def stop_requests() -> Iterator[Callable[[], bool]]:
-    """Yields a function for all processes to call together: has any one been asked to stop?"""
-    received: set[int] = set()
+def stop_requests() -> Iterator[Callable[..., bool]]:
+    """Yields a function for all processes to call together: has any one been asked to stop?
+
+    Nested uses share what has been received, so a study hears what its last run was told.
+    """
+    outer = _RECEIVED.get()
+    received = set() if outer is None else outer
+    token = _RECEIVED.set(received)
     owner = os.getpid()  # forked loader workers inherit the handler
 
     def note(number: int, frame: FrameType | None) -> None:
@@ -27,17 +34,20 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait
         received.add(number)
 
-    def requested() -> bool:
+    def requested(also: bool = False) -> bool:
         if process_count() == 1:
-            return bool(received)
-        count = torch.tensor(len(received))
+            return bool(received) or also
+        count = torch.tensor(len(received) + also)
         dist.all_reduce(count, group=host_group())
         return bool(count)
 
     handled = _SIGNALS if threading.current_thread() is threading.main_thread() else []
+    # `nohup` asks for a hang-up to be ignored.
+    handled = [s for s in handled if s.name != "SIGHUP" or signal.getsignal(s) != signal.SIG_IGN]
     previous = {number: signal.signal(number, note) for number in handled}
     try:
         yield requested
     finally:
+        _RECEIVED.reset(token)
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -48,6 +48,11 @@ class SkipCount(nn.Module):
         self.in_a_row.add_(faulty).mul_(skip)
         return keep
 
+    def take_back(self) -> None:
+        """The latest step was called off, which is no fault and will be done again."""
+        self.total.sub_(1)
+        self.in_a_row.sub_(1)
+
 
 class SkipWatch:
     """Reads the count, which waits for the device, and so only at logs and checkpoints."""

@@ -1,6 +1,6 @@
 """One optimiser step. Without DeepSpeed, nothing in it waits for the device."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -48,8 +48,13 @@ class Stepper:
         if learner.teacher is not None:
             self._average = TeacherAverage(learner.teacher, learner.student, strategy.trained)
 
-    def __call__(self, step: int, batches: Iterable[Batch]) -> StepResult:
-        """`step` counts the steps before this one, and `batches` are its passes."""
+    def __call__(
+        self, step: int, batches: Iterable[Batch], called_off: Callable[[], bool] = lambda: False
+    ) -> StepResult:
+        """`step` counts the steps before this one, and `batches` are its passes.
+
+        If it is `called_off` on any process, all skip it, as they do a loss that is not finite.
+        """
         strategy, schedules, skips = self._strategy, self._schedules, self._skips
         for layer, first_step in self._held:
             layer.train(step >= first_step)
@@ -59,7 +64,8 @@ class Stepper:
         for index, batch in zip(range(self._passes), batches, strict=True):
             self._seed_generators(step, batch)
             losses.append(strategy.accumulate(batch, progress, weight, index == self._passes - 1))
-        loss = mean_over_processes(torch.stack(losses).mean())
+        loss = torch.stack(losses).mean()
+        loss = mean_over_processes(loss * torch.nan if called_off() else loss)
         grad_norm = self._clip(step, skips.loss_scale)
         keep = skips.judge(loss, grad_norm)
 

@@ -14,6 +14,7 @@ from mte.data.sources import Source
 from mte.evaluation.features import extract_features
 from mte.evaluation.heads import Classifier, Head
 from mte.evaluation.knn import HEADLINE_K, TEMPERATURE, cross_validated_rankings, knn_rankings
+from mte.evaluation.overlap import shared_groups
 from mte.evaluation.scores import classification_scores, paired_difference, percentage, rank_classes
 from mte.evaluation.subsets import FOLDS, assign_folds, label_fraction
 from mte.evaluation.task import EvaluationConfig, Outcome, Task, named_exclusions
@@ -28,7 +29,7 @@ class Classification(Task):
     def __init__(
         self, train: Source, test: Source | None, config: EvaluationConfig, hold_out: bool = False
     ) -> None:
-        """Without `test`, all folds of `train` are tested in turn or, with `hold_out`, the first."""
+        """Without `test`, each fold of `train` is tested in turn or, with `hold_out`, one."""
         train, test = train.labelled() or train, test and (test.labelled() or test)
         if test is None:
             labels = require_labels(train).labels
@@ -39,8 +40,11 @@ class Classification(Task):
                 test, self.folds = train, folds
         elif config.folds is not None:
             raise UserError("folds divides --train where there is no --test. Drop one of the two.")
-        elif config.data.group_column is not None:
-            _refuse_shared_groups(train, test)
+        elif shared := shared_groups(train, test):
+            raise UserError(
+                f"{len(shared):,} groups, such as '{shared[0]}', are in both --train and --test. "
+                "Give all the images as --train, to be split by group, or drop data.group_column."
+            )
         classes, train_labels, test_labels = match_labels(train, test)
         if len(np.unique(train_labels)) < 2:
             raise UserError(
@@ -73,14 +77,6 @@ class Classification(Task):
         }
 
 
-def _refuse_shared_groups(train: Source, test: Source) -> None:
-    if shared := sorted(set(train.group_names() or ()) & set(test.group_names() or ())):
-        raise UserError(
-            f"{len(shared):,} groups, such as '{shared[0]}', are in both --train and --test. Give "
-            "all the images as --train, to be split by group, or drop data.group_column."
-        )
-
-
 class KnnConfig(EvaluationConfig):
     k: PositiveInt = HEADLINE_K
     temperature: PositiveFloat = TEMPERATURE
@@ -90,19 +86,28 @@ def evaluate_knn(encoder: Encoder, task: Classification, config: KnnConfig) -> O
     bank = extract_features(encoder, task.train, config)
     votes, teaches = task.train_labels[bank.indices], task.teaches[bank.indices]
     ks = sorted({config.k, *_REPORTED_KS})
-    options: dict[str, Any] = {"device": encoder.device, "ks": ks, "temperature": config.temperature}
+    options: dict[str, Any] = {
+        "device": encoder.device,
+        "ks": ks,
+        "temperature": config.temperature,
+    }
     if task.folds is None:
         queries = extract_features(encoder, task.test, config)
         rankings = knn_rankings(bank.values, votes, queries.values, **options)
     else:
         queries, folds = bank, torch.from_numpy(task.folds[bank.indices])
-        rankings = cross_validated_rankings(bank.values, votes, folds, bank.values, teaches, **options)
+        rankings = cross_validated_rankings(
+            bank.values, votes, folds, bank.values, teaches, **options
+        )
     labels = task.test_labels[queries.indices]
     by_k = {str(k): percentage(ranked[:, 0] == labels) for k, ranked in rankings.items()}
     return Outcome(
         rankings[config.k],
         queries.indices,
-        {"train": named_exclusions(task.train, bank), "test": {} if queries is bank else named_exclusions(task.test, queries)},
+        {
+            "train": named_exclusions(task.train, bank),
+            "test": {} if queries is bank else named_exclusions(task.test, queries),
+        },
         n_train=int(teaches.sum()),
         details={"k": config.k, "top1_by_k": by_k},
     )

@@ -1,13 +1,13 @@
 """Weighted k-NN on cosine similarity: every k from one exact search, in bounded memory."""
 
-from typing import Any
-from mte.core.errors import UserError
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mte.core.errors import UserError
 from mte.evaluation.scores import RANKS, rank_classes
 from mte.evaluation.sharing import join_shares, own_share
 
@@ -96,7 +96,12 @@ def knn_rankings(
 
 
 def cross_validated_rankings(
-    bank: Tensor, labels: Tensor, folds: Tensor, queries: Tensor, votes: Tensor | None = None, **options: Any
+    bank: Tensor,
+    labels: Tensor,
+    folds: Tensor,
+    queries: Tensor,
+    votes: Tensor | None = None,
+    **options: Any,
 ) -> dict[int, Tensor]:
     """`knn_rankings` of each image among those of the other folds, or those that have `votes`.
 

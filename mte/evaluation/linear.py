@@ -1,11 +1,10 @@
 """The linear probe, on features that are cached or computed afresh from augmented images."""
 
-import torch.nn.functional as F
-from mte.evaluation.scores import RANKS, rank_classes
 from collections.abc import Iterator
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mte.core.batch import BatchSplit
@@ -23,7 +22,7 @@ from mte.evaluation.features import (
 from mte.evaluation.grid import ProbeGrid
 from mte.evaluation.heads import ProbeFeatures
 from mte.evaluation.probe import Probe, ProbeConfig, choose, fit_cached, split_training
-from mte.evaluation.scores import percentage
+from mte.evaluation.scores import RANKS, percentage, rank_classes
 from mte.evaluation.task import Outcome, named_exclusions
 from mte.evaluation.whitening import Whitener
 from mte.models.encoder import Encoder
@@ -56,7 +55,10 @@ def evaluate_linear(encoder: Encoder, task: Classification, config: LinearConfig
     details = {"mode": config.mode, **probe.details}
     if task.folds is None:
         return evaluate_head(encoder, probe.head, task, config, excluded=excluded, details=details)
-    folds, answers = torch.from_numpy(task.folds[features.indices]), labels.new_empty(len(labels), RANKS)
+    folds, answers = (
+        torch.from_numpy(task.folds[features.indices]),
+        labels.new_empty(len(labels), RANKS),
+    )
     for fold in folds.unique():
         head, held = fit(teaches & (folds != fold), warn=False).head, folds == fold
         logits = F.linear(values[held][:, columns[head.features]], head.weight, head.bias)

@@ -1,30 +1,24 @@
 """k-NN accuracy during training, by the protocol of `mte eval knn`."""
 
-from mte.evaluation.features import Features
-from mte.evaluation.overlap import count_overlap
-from mte.evaluation.sample import Sample
 import logging
 from dataclasses import replace
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from mte.backbones.pixels import pixel_size
 from mte.core.collectives import process_index
 from mte.core.config import Config
-from mte.core.errors import UserError
 from mte.core.preprocessing import Preprocessing
 from mte.data.evaluation import EvalBatch
-from mte.data.labels import match_labels
 from mte.data.sources import Source
 from mte.data.sources.base import Stream
-from mte.evaluation.features import Model, ReadingConfig, collect, frozen, own_batches
-from mte.evaluation.knn import HEADLINE_K, knn_rankings
+from mte.evaluation.features import Features, Model, ReadingConfig, collect, frozen, own_batches
+from mte.evaluation.overlap import count_overlap, shared_groups
+from mte.evaluation.sample import Sample
 from mte.evaluation.scores import percentage
-from mte.evaluation.subsets import hold_out, stratified
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +37,11 @@ class MonitorConfig(Config):
 
 
 def watched_images(
-    train: Source, val: Source | None, config: MonitorConfig, device: torch.device, workers: int | None
+    train: Source,
+    val: Source | None,
+    config: MonitorConfig,
+    device: torch.device,
+    workers: int | None,
 ) -> Sample | None:
     """Where the labels of `train` can vote on `val`, they do. Else one set is cross-validated."""
     bank = None if isinstance(train, Stream) else train.labelled()
@@ -52,11 +50,13 @@ def watched_images(
         if val is not None:
             logger.warning("data.val has no labels, so there will be no k-NN score.")
         return None
-    if bank is not None and val is not None:
+    if bank is not None and val is not None and not shared_groups(bank, queries):
         sample = Sample.of(bank, queries).at_most(config.bank, config.queries)
         seen = count_overlap(sample.bank, sample.queries, device, workers)
         if seen and process_index() == 0:
-            logger.warning(f"{seen:,} of {len(sample.queries):,} images of data.val are in data.train.")
+            logger.warning(
+                f"{seen:,} of {len(sample.queries):,} images of data.val are in data.train."
+            )
         if 2 * seen <= len(sample.queries):
             return sample
     logger.info(f"k-NN is cross-validated on the labelled images of {queries.description}.")
@@ -64,17 +64,21 @@ def watched_images(
 
 
 class KnnMonitor:
-    """Scores the same images at every call, so that a run's scores compare. All processes call it."""
+    """Scores the same images at every call, so that scores compare. All processes call it."""
 
     def __init__(
-        self, sample: Sample, preprocessing: Preprocessing, device: torch.device, workers: int | None = None
+        self,
+        sample: Sample,
+        preprocessing: Preprocessing,
+        device: torch.device,
+        workers: int | None = None,
     ) -> None:
         self.sample, self._preprocessing, self._device = sample, preprocessing, device
         self._bank = _Images(sample.bank, device, workers)
         self._queries = _Images(sample.queries, device, workers)
 
     def hits(self, backbone: Model, preprocessing: Preprocessing | None = None) -> Tensor:
-        """Whether each query is named rightly. `backbone` is on the device, and is left as it was."""
+        """Whether each query is named rightly. `backbone` is on the device, and stays as it is."""
         preprocessing = preprocessing or self._preprocessing
         bank = queries = self._bank.features(backbone, preprocessing)
         if self.sample.folds is None:

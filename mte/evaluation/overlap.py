@@ -25,6 +25,10 @@ def count_overlap_of_folds(
     return sum(int(also_in(rows[folds != f], rows[folds == f]).sum()) for f in np.unique(folds))
 
 
+def shared_groups(train: Source, test: Source) -> list[str]:
+    return sorted(set(train.group_names() or ()) & set(test.group_names() or ()))
+
+
 def _of(source: Source, device: torch.device, workers: int | None) -> Signatures:
     own = source.subset(np.arange(len(source))[own_share(len(source), 1)])
     if workers is None:

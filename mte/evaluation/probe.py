@@ -100,7 +100,11 @@ def fit_cached(
 
 
 def choose(
-    grid: ProbeGrid, features: Tensor, labels: Tensor, score: Callable[[Tensor, Tensor], float], warn: bool = True
+    grid: ProbeGrid,
+    features: Tensor,
+    labels: Tensor,
+    score: Callable[[Tensor, Tensor], float],
+    warn: bool = True,
 ) -> tuple[Trial, dict[str, Any]]:
     """The best classifier on these held-out samples, and an account of the choice."""
     trials = grid.assess(features, labels, score)

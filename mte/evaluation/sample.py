@@ -82,7 +82,9 @@ class Sample:
             ranked = knn_rankings(bank.values, votes, queries.values, device=device)
         else:
             folds = torch.from_numpy(self.folds[bank.indices])
-            ranked = cross_validated_rankings(bank.values, votes, folds, queries.values, device=device)
+            ranked = cross_validated_rankings(
+                bank.values, votes, folds, queries.values, device=device
+            )
         return ranked[HEADLINE_K][:, 0] == self.labels_of(queries)
 
     def accuracy(self, bank: Features, queries: Features, device: torch.device) -> float:

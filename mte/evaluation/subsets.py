@@ -1,10 +1,11 @@
 """Seeded, class-balanced parts of a labelled set."""
 
 import warnings
-from mte.core.errors import UserError
+
 import numpy as np
 from numpy.typing import NDArray
 
+from mte.core.errors import UserError
 from mte.core.randomness import derive_seed
 
 Indices = NDArray[np.int64]

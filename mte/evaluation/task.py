@@ -1,6 +1,5 @@
 """What every protocol is given, and what it gives back."""
 
-from mte.core.config import Operational
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Annotated, Any
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
+from mte.core.config import Operational
 from mte.data.sources import Source
 from mte.evaluation.features import Features, ReadingConfig
 from mte.evaluation.heads import Head

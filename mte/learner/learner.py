@@ -23,7 +23,7 @@ from mte.learner.reuse import Memory, Trunk, is_repeatable
 from mte.learner.student import Student
 from mte.learner.teachers import FrozenTeacher
 from mte.multitoken.config import MultiTokenConfig
-from mte.multitoken.readout import MultiToken
+from mte.multitoken.readout import MultiTokenReadout
 from mte.objectives import find_objective
 
 
@@ -37,6 +37,7 @@ def build_learner(
     seed: int,
     frozen_teacher: Network | None = None,
     batch_size: int | None = None,
+    images: int | None = None,
     frozen_blocks: int = 0,
 ) -> "ObjectiveLearner":
     """`objective` is the recipe's section: a name and options. The student takes `backbone`."""
@@ -47,9 +48,11 @@ def build_learner(
             "has none. Set mte.enabled=false, or subclass mte.Objective."
         )
     grid = backbone.grid(image_size)
-    readout = MultiToken(mte, backbone, grid, seed, frozen_blocks) if mte.enabled else Readout()
+    readout = (
+        MultiTokenReadout(mte, backbone, grid, seed, frozen_blocks) if mte.enabled else Readout()
+    )
     teacher_dim = None if frozen_teacher is None else frozen_teacher.backbone.dim
-    setting, objectives = Setting(backbone.dim, classes, seed, teacher_dim, batch_size), {}
+    setting, objectives = Setting(backbone.dim, classes, seed, teacher_dim, batch_size, images), {}
     # Each output that gives a target has a centre or queue of its own.
     for source in dict.fromkeys(readout.target_of.values()):
         with seeded(seed, "objective"):

@@ -16,7 +16,7 @@ from mte.multitoken.pooling import AdaptivePooling, FixedPooling, default_kernel
 FUSED = "fused"
 
 
-class MultiToken(Readout):
+class MultiTokenReadout(Readout):
     def __init__(
         self,
         config: MultiTokenConfig,

@@ -1,15 +1,19 @@
 """MoBY (Xie et al., 2021): BYOL's heads, contrasted against a queue of earlier keys per view."""
 
+import logging
+
 import torch
 import torch.nn.functional as F
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from mte.core.batch import Batch
-from mte.core.collectives import gather
+from mte.core.collectives import gather, process_index
 from mte.core.objective import Setting
 from mte.objectives.byol import Byol, ByolConfig
 from mte.objectives.pairs import both_directions, other_views
+
+logger = logging.getLogger(__name__)
 
 
 class MobyConfig(ByolConfig):
@@ -24,6 +28,12 @@ class Moby(Byol):
 
     def __init__(self, config: MobyConfig, setting: Setting) -> None:
         super().__init__(config, setting)
+        if setting.images and config.queue_length > setting.images and process_index() == 0:
+            logger.warning(
+                f"MoBY's queue holds {config.queue_length:,} keys of only {setting.images:,} "
+                "images, so each image meets itself among its negatives. Set "
+                f"objective.queue_length={max(1, setting.images // 4)} or less."
+            )
         keys = torch.randn(2, config.queue_length, config.output_dim)
         self.register_buffer("queues", F.normalize(keys, dim=-1))
         self._new_keys: list[Tensor] = []

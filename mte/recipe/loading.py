@@ -132,6 +132,7 @@ def recipe_values(recipe: Recipe) -> dict[str, Any]:
         ("data", "val"),
         ("backbone", "weights"),
         ("teacher", "weights"),
+        ("train", "start_from"),
     ):
         values[section][key] = _absolute(values[section][key])
     return merge(values, parse_overrides(dict.fromkeys(recipe.undecided, AUTO), Recipe))
@@ -140,10 +141,14 @@ def recipe_values(recipe: Recipe) -> dict[str, Any]:
 def _absolute(value: Any) -> Any:
     if isinstance(value, list):
         return [_absolute(item) for item in value]
+    if not isinstance(value, str):
+        return value
     # Anything else, such as `hf:OWNER/NAME`, is no path. Options follow a `#`.
-    if isinstance(value, str) and (os.path.exists(value) or glob(value.partition("#")[0])):
-        return os.path.join(os.getcwd(), value)
-    return value
+    path = os.path.expanduser(value)
+    if os.path.exists(path) or glob(path.partition("#")[0], recursive=True):
+        return os.path.join(os.getcwd(), path)
+    roots = [root.strip() for root in value.removeprefix("[").removesuffix("]").split(",")]
+    return _absolute(roots) if len(roots) > 1 and _absolute(roots) != roots else value
 
 
 def _layers(path: Path, origin: Origin, above: tuple[Path, ...] = ()) -> list[Layer]:

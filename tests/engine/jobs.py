@@ -1,7 +1,6 @@
 """Runs that are repeated under each launcher. As a script, does many of them in one launch."""
 
 import json
-import logging
 import os
 import signal
 import sys
@@ -14,9 +13,9 @@ import torch
 from safetensors.torch import save_file
 
 import mte
-from mte.cli.console import show_messages
 from mte.core.collectives import process_index
 from mte.core.errors import UserError
+from mte.core.messages import show_messages
 from mte.engine.parallel.launch import start_processes
 from mte.engine.stepper import Stepper
 from tests.engine import toy
@@ -24,6 +23,9 @@ from tests.engine import toy
 OBJECTIVES = ["dino", "ibot", "mocov3", "byol", "moby", "supervised"]
 COMPARABLE = ["train.steps=4", "train.device=cpu", "optimizer.eps=1e-3", "data.workers=0"]
 COMPARABLE += ["teacher.momentum=0.5"]  # so that the teacher moves by far more than the tolerance
+REUSING = ["views.pool=2", "optimizer.frozen_blocks=1", "mte.cls_entry=first_trained_block"]
+TEACHER = Path(__file__).parents[1] / "formats/v1/classifier"
+LATER_OBJECTIVES = ["simclr", "dinov2", "distill", "plugin"]
 
 
 def pretrain(objective, *overrides, monitored=False):
@@ -39,10 +41,10 @@ def interrupted(job):
 
     original = Stepper.__call__
 
-    def step(stepper, index, batches):
+    def step(stepper, index, *arguments):
         if index == 1 and process_index() == start_processes("cpu").count - 1:
             signal.raise_signal(signal.SIGUSR1)
-        return original(stepper, index, batches)
+        return original(stepper, index, *arguments)
 
     return patch.object(Stepper, "__call__", step)(job)
 
@@ -74,6 +76,12 @@ def spoil_twice(batch):
     return toy.bad_gradient({3})(toy.bad_image({1})(batch))
 
 
+def lose_data(batch):
+    if batch.step == 3 and 7 in batch.places:
+        raise UserError("The images are gone.")
+    return batch
+
+
 def fail_on_last_process(images, out):
     toy.run(out, steps=10**6, spoil=toy.at_step(2, lambda: 1 / (1 - process_index())))
 
@@ -101,6 +109,11 @@ JOBS = {name: pretrain(name) for name in OBJECTIVES} | {
         "teacher.final_momentum=0.9995",
     ),
     "plugin": pretrain("byol", "objective.name=tests.learner.plugins:Tempered"),
+    "simclr": pretrain("simclr", *REUSING),
+    "dinov2": pretrain("dinov2", "optimizer.freeze.backbone=0.5"),
+    "dinov2 centred": pretrain("dinov2", "objective.balancing=centring"),
+    "distill": pretrain("distill", f"teacher.weights={TEACHER}", "views.pool=2"),
+    "toy loses data": partial(toy_job, device_batch_size=2, spoil=lose_data),
     "interrupted": interrupted(pretrain("ibot")),
     "continued": pretrain("ibot"),
     "toy clipped": partial(toy_job, optimizer=PER_TENSOR, device_batch_size=2),
@@ -113,7 +126,7 @@ JOBS = {name: pretrain(name) for name in OBJECTIVES} | {
 
 def main(images, root, plan):
     """`plan` lists (launcher's name, its environment, job's name)."""
-    show_messages(logging.INFO if os.environ["RANK"] == "0" else logging.WARNING)
+    show_messages()
     for launcher, environment, name in json.loads(Path(plan).read_text()):
         out = Path(root) / launcher / name
         with patch.dict(os.environ, environment):

@@ -15,7 +15,6 @@ from mte.data.sources import open_source
 from mte.evaluation.analyses.maps import attention_maps, patch_pca, pooled_terms
 from mte.evaluation.analyses.positions import PositionCorrelation, has_layerwise_position
 from mte.evaluation.analyses.robustness import corrections, same_framing, shift
-from mte.evaluation.sample import Sample
 from mte.evaluation.analyses.similarity import (
     cluster_nmi,
     linear_cka,
@@ -23,6 +22,7 @@ from mte.evaluation.analyses.similarity import (
 )
 from mte.evaluation.analyses.tokens import analyse_tokens
 from mte.evaluation.features import Features
+from mte.evaluation.sample import Sample
 from mte.models.building import BackboneSpec, build_backbone
 from mte.multitoken.pooling import AdaptivePooling
 

@@ -5,7 +5,8 @@ import torch
 
 import mte
 from mte.data.sources import open_source
-from mte.evaluation.monitor import KnnMonitor, MonitorConfig
+from mte.evaluation.monitor import KnnMonitor, MonitorConfig, watched_images
+from mte.evaluation.scores import percentage
 
 TRAIN, TEST = (f"builtin:fashion-mnist#{split}" for split in ("train", "test"))
 
@@ -15,16 +16,20 @@ def fashion():
     return open_source(TRAIN).subset(range(300)), open_source(TEST).subset(range(200))
 
 
+def watch(train, val, preprocessing, device, **keys):
+    return KnnMonitor(watched_images(train, val, MonitorConfig(**keys), device, 0), preprocessing, device)
+
+
 def test_without_limits_it_equals_the_evaluator_at_every_call(
     fashion, make_encoder, device, tmp_path
 ):
     encoders = [make_encoder(28, 1, seed, patch_size=14, pool="mean") for seed in (0, 1)]
-    monitor = KnnMonitor(*fashion, encoders[0].preprocessing, MonitorConfig(), device=device)
+    monitor = watch(*fashion, encoders[0].preprocessing, device)
     scores = []
     for encoder in encoders:
         encoder.save(tmp_path)
         scores.append(mte.evaluate("knn", tmp_path, train=fashion[0], test=fashion[1])["top1"])
-        assert monitor(encoder.backbone.to(device)) == scores[-1]
+        assert percentage(monitor.hits(encoder.backbone.to(device))) == scores[-1]
     assert scores[0] != scores[1]
     keys = ["data.mean=0.5", "data.std=0.25"]
     pixels = mte.evaluate("knn", "pixels", keys, train=fashion[0], test=fashion[1])
@@ -38,9 +43,9 @@ def test_limits_choose_the_same_images_every_time(fashion, make_encoder, device)
         seen.append(images.cpu())
         return images.flatten(1)
 
-    config, preprocessing = MonitorConfig(bank=50, queries=30), make_encoder(28, 1).preprocessing
+    preprocessing = make_encoder(28, 1).preprocessing
     for _ in range(2):
-        KnnMonitor(*fashion, preprocessing, config, device=device)(spy)
+        watch(*fashion, preprocessing, device, bank=50, queries=30).hits(spy)
     assert [len(images) for images in seen] == [50, 30, 50, 30]
     assert torch.equal(torch.cat(seen[:2]), torch.cat(seen[2:]))
 
@@ -52,9 +57,9 @@ def test_modes_statistics_and_randomness_are_left_as_found(colours, make_encoder
     modes, state = [m.training for m in backbone.modules()], copy.deepcopy(backbone.state_dict())
     assert any("running_mean" in name for name in state)
     sources = map(open_source, colours.values())
-    monitor = KnnMonitor(*sources, encoder.preprocessing, MonitorConfig(), device=device)
+    monitor = watch(*sources, encoder.preprocessing, device)
     generator = torch.get_rng_state()
-    monitor(backbone)
+    monitor.hits(backbone)
     assert torch.equal(torch.get_rng_state(), generator)
     assert [module.training for module in backbone.modules()] == modes
     torch.testing.assert_close(backbone.state_dict(), state, rtol=0, atol=0)
@@ -65,10 +70,10 @@ def test_unlabelled_training_images_leave_the_bank_to_the_validation_set(
 ):
     unlabelled, val = open_source(colours["test"] / "red"), open_source(colours["train"])
     preprocessing = make_encoder().preprocessing
-    monitor = KnnMonitor(unlabelled, val, preprocessing, MonitorConfig(), device=device)
+    monitor = watch(unlabelled, val, preprocessing, device)
     sizes = []
-    assert monitor(lambda images: sizes.append(len(images)) or images.flatten(1)) == 100
-    assert sizes == [29, 7]
+    assert monitor.hits(lambda x: sizes.append(len(x)) or x.flatten(1)).tolist() == [True] * 36
+    assert sizes == [36]
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,9 @@ def test_the_cache_keeps_within_its_limit():
 
 
 def test_a_pooled_view_is_the_same_whenever_it_is_drawn(quick):
-    loader = assemble(load_recipe("tiny/simclr", [*quick, "views.pool=3"]), Processes(torch.device("cpu"))).loader
+    loader = assemble(
+        load_recipe("tiny/simclr", [*quick, "views.pool=3"]), Processes(torch.device("cpu"))
+    ).loader
     seen = {}
     for batch in loader.batches(0, 24):
         assert (batch.view_ids[0] != batch.view_ids[1]).all()
@@ -101,14 +103,25 @@ def test_a_part_gets_no_gradient_while_it_is_frozen(recomputed, quick, tmp_path,
         return output
 
     monkeypatch.setattr(Block, "forward", watching)
-    keys = ["train.steps=4", "optimizer.freeze.backbone=0.5", "mte.enabled=false", "backbone.depth=1"]
-    mte.pretrain("tiny/simclr", [*quick, *keys, f"train.activation_checkpointing={recomputed}"], out=tmp_path)
+    keys = [
+        "train.steps=4",
+        "optimizer.freeze.backbone=0.5",
+        "mte.enabled=false",
+        "backbone.depth=1",
+    ]
+    mte.pretrain(
+        "tiny/simclr", [*quick, *keys, f"train.activation_checkpointing={recomputed}"], out=tmp_path
+    )
     assert needed == [False, False, True, True]
 
 
 @pytest.mark.parametrize("held", [False, True])
 def test_a_frozen_batch_norm_can_hold_its_statistics(held, quick, tmp_path):
-    keys = ["backbone.stem=conv", "optimizer.freeze.backbone=1", f"optimizer.freeze_statistics={held}"]
+    keys = [
+        "backbone.stem=conv",
+        "optimizer.freeze.backbone=1",
+        f"optimizer.freeze_statistics={held}",
+    ]
     mte.pretrain("tiny/dino", [*quick, *keys], out=tmp_path)
     saved = load_file(tmp_path / "checkpoints/step-00000003.safetensors")
     for network in ("student", "teacher"):

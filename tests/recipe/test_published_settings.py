@@ -55,10 +55,17 @@ def test_dinov2_which_counts_in_steps():
     optimizer, (_, config) = recipe.optimizer, find_objective(recipe.objective)
     schedules = Schedules(optimizer, recipe.teacher, recipe.train.batch_size, recipe.train.steps)
     assert (recipe.train.steps, recipe.train.batch_size) == (125_000, 1024)
-    assert (schedules.warmup_steps, schedules.lr(12_500), schedules.momentum(0)) == (12_500, 4e-3, 0.992)
+    assert (schedules.warmup_steps, schedules.lr(12_500), schedules.momentum(0)) == (
+        12_500,
+        4e-3,
+        0.992,
+    )
     assert config.teacher_temperature_at(18_750 / 125_000) == pytest.approx(0.055)
     assert (config.prototypes, config.learn_gain, config.balancing) == (65536, True, "centring")
-    assert (optimizer.freeze, optimizer.lr_scale) == ({"prototypes": 0.01}, {"patch_embedding": 0.2})
+    assert (optimizer.freeze, optimizer.lr_scale) == (
+        {"prototypes": 0.01},
+        {"patch_embedding": 0.2},
+    )
     assert (optimizer.layer_decay, recipe.backbone.drop_path, optimizer.clip) == (0.9, 0.3, 3)
     assert (recipe.views.local_count, recipe.views.local_scale) == (8, (0.05, 0.32))
 

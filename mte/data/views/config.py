@@ -1,5 +1,6 @@
 """The recipe's `views` section: which random changes turn an image into views."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -7,6 +8,7 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
+    PlainSerializer,
     PositiveFloat,
     PositiveInt,
     model_validator,
@@ -14,6 +16,7 @@ from pydantic import (
 
 from mte.core.backbone import Size
 from mte.core.config import CommaSeparated, Config, Share
+from mte.data.config import PYTHON_PREFIX
 
 # What each preset changes in the defaults below, which are the `natural` preset.
 PRESETS: dict[str, dict[str, Any]] = {
@@ -52,6 +55,23 @@ def _one_or_three(values: tuple[float, ...]) -> tuple[float, ...]:
     return values * (3 // len(values))
 
 
+def _transform(value: Any) -> Any:
+    if not (value is None or callable(value) or re.fullmatch(r"\w[\w.]*:\w+", str(value))):
+        raise ValueError("give module:name, or a callable from Python")
+    return value
+
+
+def _stored_transform(value: Any) -> str | None:
+    return (
+        PYTHON_PREFIX + getattr(value, "__name__", type(value).__name__).strip("<>")
+        if callable(value)
+        else value
+    )
+
+
+Transform = Annotated[
+    Any, AfterValidator(_transform), PlainSerializer(_stored_transform, when_used="json")
+]
 Sides = Annotated[tuple[PositiveInt, ...], Field(min_length=1, max_length=2), CommaSeparated]
 Area = Annotated[float, Field(gt=0, le=1)]
 Scale = Annotated[tuple[Area, Area], CommaSeparated, AfterValidator(_ordered)]
@@ -61,6 +81,7 @@ HueShift = Annotated[float, Field(ge=0, le=0.5)]
 
 class ViewsConfig(Config):
     preset: Literal["natural", "grey", "aerial", "supervised"] = "natural"
+    transform: Transform = None  # in the place of the crops and the changes below
 
     size: Sides = (224,)
     global_count: PositiveInt = 2
@@ -122,9 +143,11 @@ class ViewsConfig(Config):
                 "CutMix and Mixup mix labels, so they are for supervised training on one view; "
                 "set views.preset=supervised, or views.cutmix=0 and views.mixup=0"
             )
-        if self.pool is not None and (self.mixes or self.pool < self.global_count):
+        if self.pool is not None and (
+            self.mixes or self.transform or self.pool < self.global_count
+        ):
             raise ValueError(
-                "a pool needs at least views.global_count views, and no CutMix or Mixup; raise "
-                "views.pool, or set it to null"
+                "a pool needs at least views.global_count views, and no CutMix, Mixup or "
+                "views.transform; raise views.pool, or set it to null"
             )
         return self

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +15,11 @@ from mte.core.preprocessing import Preprocessing
 from mte.core.randomness import derive_seed, keyed_uniforms, uniforms
 from mte.data.decoding import decode
 from mte.data.pixels import Pixels, Unreadable, scale_pixels, unit_floats
+from mte.data.seeding import seeded_globals
 from mte.data.sources.base import Source, Stream
 from mte.data.views.config import ViewsConfig
 from mte.data.views.crops import DRAWS_PER_BOX, TINY_SIDE, Crops
+from mte.data.views.transform import OwnTransform
 
 _ATTEMPTS = 100  # unreadable images in a row before a place is given up
 
@@ -34,6 +37,7 @@ class Cropped(NamedTuple):
     indices: np.ndarray  # of the images that were used
     unreadable: dict[str, str]
     view_ids: np.ndarray | None = None  # (global views, batch), with a pool
+    finished: int = 0  # the first so many of `crops` are the user's views, to be only normalised
 
 
 class Cropper:
@@ -54,7 +58,11 @@ class Cropper:
             (views.global_count, views.image_size, views.global_scale),
             (views.local_count, views.local_image_size, views.local_scale),
         ]
-        self.groups = [Crops(*g, views.aspect, views.interpolation) for g in groups if g[0]]
+        anywhere = source.config.edition > 1
+        self.transform = None if views.transform is None else OwnTransform(views)
+        self.groups = [
+            Crops(*g, views.aspect, views.interpolation, anywhere) for g in groups if g[0]
+        ]
         self.tiny_views = max(max(group.size) for group in self.groups) <= TINY_SIDE
         # An image this large still gives its smallest crop about the view's resolution.
         side = max(max(group.size) / math.sqrt(group.scale[0]) for group in self.groups)
@@ -74,11 +82,16 @@ class Cropper:
             for number, group in enumerate(self.groups)
         ]
         indices, unreadable = np.array(job.indices), dict[str, str]()
-        slots = self._slots(job)
+        slots, finished = self._slots(job), 0
         crops = [_Views(group, batch, channels) for group in self.groups]
         tiny: dict[Any, dict[int, Pixels]] = defaultdict(dict)
         for row, (place, index) in enumerate(zip(job.places, job.indices, strict=True)):
-            found = self._read(index, job.step, place, unreadable)
+            with (
+                seeded_globals(self.seed, "read", job.step, place)
+                if self.source.is_random
+                else nullcontext()
+            ):
+                found = self._read(index, job.step, place, unreadable)
             if found is None:
                 return Cropped([], indices, unreadable)
             indices[row], pixels = found
@@ -86,12 +99,14 @@ class Cropper:
                 slots[row] += indices[row] * self.pool
                 draws[0][row] = keyed_uniforms(self.seed, "crops", slots[row], DRAWS_PER_BOX)
             pixels = scale_pixels(pixels, self.preprocessing)
+            own = self.transform(pixels, self.seed, job.step, place) if self.transform else []
+            finished = len(own)
             # The way depends on the image alone, so its views do not depend on its batch.
-            if self.tiny_views and max(pixels.shape[:2]) <= TINY_SIDE:
+            if not own and self.tiny_views and max(pixels.shape[:2]) <= TINY_SIDE:
                 tiny[pixels.shape, pixels.dtype][row] = pixels
                 continue
             for group, views, numbers in zip(self.groups, crops, draws, strict=True):
-                views.put(row, group.of_image(pixels, numbers[row]))
+                views.put(row, own.pop(0) if own else group.of_image(pixels, numbers[row]))
         for alike in tiny.values():
             rows, stack = list(alike), np.array([*alike.values()])
             for group, views, numbers in zip(self.groups, crops, draws, strict=True):
@@ -101,6 +116,7 @@ class Cropper:
             indices,
             unreadable,
             None if slots is None else slots.T,
+            finished,
         )
 
     def _slots(self, job: Job) -> np.ndarray | None:

@@ -76,8 +76,8 @@ def write_checkpoint(
         old.unlink(missing_ok=True)
 
 
-def newest_whole_checkpoint(folder: Path) -> Path | None:
-    """Sets damaged ones aside, and clears away saves that a kill cut short."""
+def newest_whole_checkpoint(folder: Path, tidy: bool = True) -> Path | None:
+    """`tidy` is for the folder's owner: it sets damaged ones aside, and clears unfinished saves."""
     damaged: dict[Path, _DamagedError] = {}
     whole = None
     for path in reversed(list_checkpoints(folder)):
@@ -88,6 +88,8 @@ def newest_whole_checkpoint(folder: Path) -> Path | None:
         else:
             whole = path
             break
+    if not tidy:
+        return whole
     if damaged and whole is None:
         path, reason = next(iter(damaged.items()))
         raise UserError(

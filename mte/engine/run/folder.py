@@ -29,9 +29,16 @@ class RunFolder:
     """Entered by all processes; only the main one writes.
 
     `config` is the recipe as plain values. A folder is continued only with the same `identity`.
+    `notes` are further entries for its run.json.
     """
 
-    def __init__(self, path: str | Path, config: Mapping[str, Any], identity: Identity) -> None:
+    def __init__(
+        self,
+        path: str | Path,
+        config: Mapping[str, Any],
+        identity: Identity,
+        notes: Mapping[str, Any] | None = None,
+    ) -> None:
         self.path = Path(path)
         self.metrics = self.path / "metrics.jsonl"
         self.tensorboard = self.path / "tensorboard"
@@ -40,6 +47,7 @@ class RunFolder:
         self._pid = self.path / "pid"
         self._config = config
         self._identity = identity
+        self._notes = notes or {}
         self._lock: FileLock | None = None
         self._new = False
         self._made: list[Path] = []
@@ -117,8 +125,7 @@ class RunFolder:
                 ) from None
         self._lock, self._made = lock, made
         self._new = not self.check()  # again, now that nobody else can change it
-        if self._new:
-            write_text(self._manifest, _versioned(self._identity.record()))
+        write_text(self._manifest, _versioned({**self._identity.record(), **self._notes}))
         write_text(self.path / "config.yaml", to_yaml(self._config))
         write_text(self._pid, f"{os.getpid()}\n")
 
@@ -159,10 +166,11 @@ class RunFolder:
                     folder.rmdir()
 
 
-def stored_identity(run: Path) -> dict[str, Any]:
-    """Empty if the folder holds no run."""
-    path = run.expanduser() / MANIFEST
-    return dict(read_json(path, FORMAT_VERSION).get("identity") or {}) if path.is_file() else {}
+def read_manifest(run: str | os.PathLike[str] | None) -> dict[str, Any]:
+    """A run's run.json, or an empty identity if the folder holds no run."""
+    path = None if run is None else Path(run).expanduser() / MANIFEST
+    stored = read_json(path, FORMAT_VERSION) if path and os.path.isfile(path) else {}
+    return {"identity": {}} | stored
 
 
 def _versioned(values: Mapping[str, Any]) -> str:

@@ -34,7 +34,9 @@ class MetricsLog:
             self._board = Board(tensorboard, first_step)
             self._file = path.open("a", encoding="utf-8")
 
-    def write(self, step: int, figures: Mapping[str, float], at_start: Mapping[str, float]) -> None:
+    def write(
+        self, step: int, figures: Mapping[str, float], at_start: Mapping[str, float]
+    ) -> dict[str, Any]:
         """Figures `at_start` were taken before the first step, which has no record of its own."""
         record = {"step": step, **figures, **{f"{name}_start": x for name, x in at_start.items()}}
         finite = {name: x if math.isfinite(x) else None for name, x in record.items()}
@@ -43,6 +45,7 @@ class MetricsLog:
         with writing(self._tensorboard):
             self._board.write(0, at_start)
             self._board.write(step, figures)
+        return record
 
     def flush(self) -> None:
         """Call before a checkpoint, so that no step that it covers can go missing."""

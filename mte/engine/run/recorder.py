@@ -1,8 +1,9 @@
 """Keeps a run's checkpoints and metrics in step with each other, across all processes."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -22,6 +23,8 @@ from mte.engine.run.snapshot import restore_modules, restore_optimizer, take_sna
 
 logger = logging.getLogger(__name__)
 
+Listener = Callable[[dict[str, Any]], object]  # gets each logged record, on the main process
+
 
 class Recorder:
     """All processes make every call together, and only the main one writes."""
@@ -29,8 +32,14 @@ class Recorder:
     _metrics: MetricsLog  # on the main process, while recording
 
     def __init__(
-        self, folder: RunFolder, modules: nn.Module, processes: Processes, precision: Precision
+        self,
+        folder: RunFolder,
+        modules: nn.Module,
+        processes: Processes,
+        precision: Precision,
+        listeners: Sequence[Listener] = (),
     ) -> None:
+        self._listeners = listeners
         self._folder, self._modules = folder, modules
         self._processes, self._precision = processes, precision
         self._checkpoint: Checkpoint | None = None
@@ -64,7 +73,9 @@ class Recorder:
                 self._metrics.close()
 
     def log(self, step: int, figures: Mapping[str, float], at_start: Mapping[str, float]) -> None:
-        on_main(lambda: self._metrics.write(step, figures, at_start))
+        record = on_main(lambda: self._metrics.write(step, figures, at_start))
+        for listener in self._listeners if self._processes.is_main else ():
+            listener(dict(record))
 
     def save(self, step: int, seconds: float) -> None:
         tensors = take_snapshot(self._modules, self._strategy)

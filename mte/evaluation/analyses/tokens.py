@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mte.core.backbone import Backbone
-from mte.evaluation.sample import Sample
 from mte.evaluation.analyses.similarity import cluster_nmi, linear_cka
 from mte.evaluation.features import Features
+from mte.evaluation.sample import Sample
 from mte.evaluation.scores import percentage
-from mte.multitoken.readout import FUSED, MultiToken
+from mte.multitoken.readout import FUSED, MultiTokenReadout
 
 _ORDERS = 3  # in which the tokens are added to the fusion
 
@@ -21,7 +21,7 @@ _ORDERS = 3  # in which the tokens are added to the fusion
 class AllTokens(nn.Module):
     """Images → the global token and then each auxiliary one, side by side: (batch, count * dim)."""
 
-    def __init__(self, backbone: Backbone, readout: MultiToken) -> None:
+    def __init__(self, backbone: Backbone, readout: MultiTokenReadout) -> None:
         super().__init__()
         self.backbone, self.readout = backbone, readout
 
@@ -33,7 +33,7 @@ class AllTokens(nn.Module):
         return torch.cat([alone, *self.readout(tokens)[FUSED]], dim=1)
 
 
-def token_names(readout: MultiToken) -> list[str]:
+def token_names(readout: MultiTokenReadout) -> list[str]:
     cls = [f"cls{n + 1}" for n in range(readout.cls_count)]
     pooled = [f"pool{n + 1}" for n in range(readout.count - readout.cls_count)]
     return ["global", *cls, *pooled]

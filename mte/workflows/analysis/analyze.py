@@ -9,16 +9,17 @@ from pydantic import PositiveInt
 
 from mte.core.config import CommaSeparated, Config
 from mte.core.files import as_json, write_text
+from mte.core.messages import called_by_user
 from mte.core.overrides import Overrides, configure
 from mte.engine.config import Device
 from mte.engine.parallel.launch import on_main, start_processes
 from mte.evaluation.analyses.positions import PositionCorrelation, has_layerwise_position
 from mte.evaluation.analyses.robustness import check_conditions
-from mte.evaluation.sample import Sample
 from mte.evaluation.analyses.tokens import AllTokens, analyse_tokens, token_names
 from mte.evaluation.features import Features, Model, ReadingConfig, extract_features
+from mte.evaluation.sample import Sample
 from mte.models.encoder import Encoder
-from mte.multitoken.readout import MultiToken
+from mte.multitoken.readout import MultiTokenReadout
 from mte.workflows.analysis.robustness import score_shifts, score_sizes, usual_shifts, usual_sizes
 from mte.workflows.analysis.stored_run import StoredRun
 
@@ -35,6 +36,7 @@ class AnalysisConfig(Config):
     device: Device = "auto"
 
 
+@called_by_user()
 def analyze(
     run: str | os.PathLike[str], overrides: Overrides = (), *, train: Any = None, test: Any = None
 ) -> dict[str, Any]:
@@ -55,7 +57,7 @@ class SampledRun:
 
     run: StoredRun
     encoder: Encoder
-    readout: MultiToken | None
+    readout: MultiTokenReadout | None
     sample: Sample
     notes: list[str]
     device: torch.device

@@ -10,6 +10,7 @@ from mte.core.backbone import Backbone
 from mte.core.config import flatten
 from mte.core.errors import UserError
 from mte.core.files import read_json, staged
+from mte.core.messages import called_by_user
 from mte.engine.parallel.launch import on_main, start_processes
 from mte.engine.run.metrics import read_records
 from mte.evaluation.features import Features
@@ -31,6 +32,7 @@ _BANK = 2000
 _BANK_PER_QUERY = 4
 
 
+@called_by_user()
 def write_report(
     *runs: str | os.PathLike[str],
     out: str | os.PathLike[str] | None = None,

@@ -4,8 +4,8 @@ from contextlib import suppress
 
 from mte.core.errors import UserError
 from mte.evaluation.analyses import robustness
-from mte.evaluation.sample import Sample
 from mte.evaluation.features import Features, ReadingConfig, extract_features
+from mte.evaluation.sample import Sample
 from mte.models.encoder import Encoder, resize_encoder
 
 

@@ -17,7 +17,7 @@ from mte.engine.run.checkpoints import Checkpoint, newest_whole_checkpoint
 from mte.evaluation.sample import Sample
 from mte.models.encoder import Encoder, read_encoder
 from mte.models.weights.strict import load_strictly
-from mte.multitoken.readout import MultiToken
+from mte.multitoken.readout import MultiTokenReadout
 from mte.objectives import find_objective
 from mte.recipe.loading import Recipe, load_recipe, origin_of_run
 
@@ -52,7 +52,7 @@ class StoredRun:
         with (self.path / "backbone" / "model.safetensors").open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
-    def readout(self, encoder: Encoder) -> MultiToken | None:
+    def readout(self, encoder: Encoder) -> MultiTokenReadout | None:
         """The backbone's own auxiliary parts, if the last checkpoint is still there."""
         recipe, backbone = self.recipe, encoder.backbone
         if not recipe.mte.enabled:
@@ -70,7 +70,7 @@ class StoredRun:
             if name.startswith(prefix)
         }
         grid = backbone.grid(recipe.views.image_size)
-        readout = MultiToken(
+        readout = MultiTokenReadout(
             recipe.mte_for(backbone), backbone, grid, recipe.seed, recipe.optimizer.frozen_blocks
         )
         load_strictly(readout, tensors, str(path))

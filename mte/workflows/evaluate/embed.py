@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from mte.core.files import staged
+from mte.core.messages import called_by_user
 from mte.core.overrides import Overrides, configure
 from mte.data.sources import open_source
 from mte.engine.parallel.launch import on_main, start_processes
@@ -25,6 +26,7 @@ FORMAT_VERSION = 1
 _VALUES_PER_ROW_GROUP = 2**24
 
 
+@called_by_user()
 def embed(
     model: str | os.PathLike[str],
     source: Any,
@@ -66,7 +68,9 @@ def _write_parquet(path: Path, arrays: dict[str, NDArray]) -> None:
     features = arrays["features"]
     # Parquet text must be UTF-8, which a file's name need not be.
     columns = {
-        column: pa.array([t.encode(errors="backslashreplace").decode() or None for t in arrays[key]])
+        column: pa.array(
+            [t.encode(errors="backslashreplace").decode() or None for t in arrays[key]]
+        )
         for column, key in (("path", "paths"), ("label", "labels"))
         if key in arrays
     }

@@ -1,26 +1,29 @@
 """`mte eval`: one protocol on a model and, for comparison, on a baseline."""
 
-import torch
-from mte.backbones.sizes import show_size
-from mte.core.collectives import process_index
-from mte.evaluation.overlap import count_overlap, count_overlap_of_folds
 import logging
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
+from mte.backbones.sizes import show_size
+from mte.core.collectives import process_index
 from mte.core.config import parse_config
 from mte.core.errors import UserError, suggest
 from mte.core.files import as_json, write_text
+from mte.core.messages import called_by_user
 from mte.core.overrides import Overrides, parse_overrides
 from mte.data.sources import open_source
 from mte.engine.parallel.launch import on_main, start_processes
+from mte.engine.signals import stop_requests
 from mte.evaluation.classification import Classification, KnnConfig, evaluate_knn
 from mte.evaluation.linear import LinearConfig, evaluate_linear
+from mte.evaluation.overlap import count_overlap, count_overlap_of_folds
 from mte.evaluation.patch_probe import evaluate_segmentation
 from mte.evaluation.segmentation import Segmentation, SegmentConfig
 from mte.evaluation.task import EvaluationConfig, Outcome, Task
@@ -29,7 +32,7 @@ from mte.models.fitting import PIXELS, load_for_images
 from mte.recipe.history import Origin, default_values
 from mte.recipe.loading import origin_of_run
 from mte.workflows.evaluate import classifier, results
-from mte.workflows.evaluate.finetune import FinetuneConfig, finetune, read_finetune_config
+from mte.workflows.evaluate.finetune import FinetuneConfig, Stopped, finetune, read_finetune_config
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +56,7 @@ class _Evaluated:
     folder: Path | None
 
 
+@called_by_user()
 def evaluate(
     protocol: str,
     model: str | os.PathLike[str],
@@ -99,18 +103,27 @@ def evaluate(
 
     overlap, sizes_differ = _overlap(task, config, processes.device), _warn_of_sizes(encoders)
     evaluated = []
-    for encoder, folder in zip(encoders, folders, strict=False):
-        logger.info("Evaluating %s at %d×%d", encoder.name, *encoder.preprocessing.image_size)
-        if isinstance(config, FinetuneConfig) and isinstance(task, Classification):
-            encoder, outcome = finetune(encoder, task, config, folder, train, origin)
-        else:
-            outcome = _FROZEN[protocol](encoder.to(processes.device), task, config)
-        encoder.cpu()
-        for split, excluded in outcome.excluded.items():
-            results.report_exclusions(excluded, f"--{split}")
-        evaluated.append(_Evaluated(encoder, outcome, folder))
+    with (
+        stop_requests() if protocol == "finetune" else nullcontext(lambda: False) as stop_requested
+    ):
+        for encoder, folder in zip(encoders, folders, strict=False):
+            if stop_requested():  # in the model's last step, or since
+                raise Stopped("Stopped before the baseline, so there is no score.")
+            logger.info("Evaluating %s at %d×%d", encoder.name, *encoder.preprocessing.image_size)
+            if isinstance(config, FinetuneConfig) and isinstance(task, Classification):
+                encoder, outcome = finetune(encoder, task, config, folder, train, origin)
+            else:
+                outcome = _FROZEN[protocol](encoder.to(processes.device), task, config)
+            encoder.cpu()
+            for split, excluded in outcome.excluded.items():
+                results.report_exclusions(excluded, f"--{split}")
+            evaluated.append(_Evaluated(encoder, outcome, folder))
 
-    result: dict[str, Any] = {"format_version": results.FORMAT_VERSION, "protocol": protocol, "metric": task.metric}
+    result: dict[str, Any] = {
+        "format_version": results.FORMAT_VERSION,
+        "protocol": protocol,
+        "metric": task.metric,
+    }
     result |= _describe(evaluated[0], task)
     result["folds"] = None if task.folds is None else int(task.folds.max()) + 1
     result["overlap"] = overlap

@@ -1,12 +1,5 @@
 """Fine-tuning: a supervised recipe for the one training loop, then one pass over the test set."""
 
-import torch
-from mte.core.collectives import process_index
-from mte.data.sources import Source
-from mte.evaluation.features import extract_features
-from mte.evaluation.heads import Classifier
-from mte.evaluation.scores import percentage
-from mte.evaluation.subsets import stratified
 import logging
 import tempfile
 from collections.abc import Iterator
@@ -14,17 +7,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import Field
 
 from mte.core.backbone import Size
-from mte.core.collectives import barrier, gather_objects, process_count
+from mte.core.collectives import barrier, gather_objects, process_count, process_index
 from mte.core.config import Operational, flatten, parse_config
 from mte.core.errors import UserError, suggest
 from mte.core.overrides import Overrides, merge, parse_overrides
+from mte.data.sources import Source
 from mte.engine.parallel.launch import start_processes
 from mte.evaluation.classification import Classification, evaluate_head
-from mte.evaluation.features import readable_images
-from mte.evaluation.heads import LAST, Head
+from mte.evaluation.features import extract_features, readable_images
+from mte.evaluation.heads import LAST, Classifier, Head
+from mte.evaluation.scores import percentage
+from mte.evaluation.subsets import stratified
 from mte.evaluation.task import EvaluationConfig, Outcome, named_exclusions
 from mte.models.building import build_backbone
 from mte.models.encoder import Encoder
@@ -35,7 +32,12 @@ from mte.workflows.pretrain.training import train_recipe
 
 logger = logging.getLogger(__name__)
 
-_RECIPES = {"published": "finetune", "small": "finetune_small", "few": "finetune_few", "convolutional": "finetune_conv"}
+_RECIPES = {
+    "published": "finetune",
+    "small": "finetune_small",
+    "few": "finetune_few",
+    "convolutional": "finetune_conv",
+}
 _SMALL_SIDE, _FEW_IMAGES, _FEWEST_STEPS = 64, 5000, 200
 _UNDERFITTED, _IMAGES_TO_CHECK = 80, 500  # per cent of the training images, and how many to try
 _FEWEST_STEPS_PER_EPOCH = 8
@@ -105,9 +107,7 @@ def finetune(
     details = {"steps": run.summary["steps"], "batch_size": recipe.train.batch_size}
     details["train_top1"] = _training_score(tuned.to(device), head, source, config)
     excluded = named_exclusions(task.train, readable)
-    return tuned, evaluate_head(
-        tuned, head, task, config, excluded=excluded, details=details
-    )
+    return tuned, evaluate_head(tuned, head, task, config, excluded=excluded, details=details)
 
 
 def _recipe(
@@ -151,8 +151,12 @@ def _preset(encoder: Encoder, images: int, origin: Origin) -> str:
 def _training_score(tuned: Encoder, head: Head, source: Source, config: FinetuneConfig) -> float:
     assert source.labels is not None
     sample = source.subset(places := stratified(source.labels, _IMAGES_TO_CHECK, config.seed))
-    logits = extract_features(tuned, sample, config, Classifier(tuned.backbone, head).to(tuned.device))
-    score = percentage(logits.values.argmax(1) == torch.from_numpy(source.labels[places][logits.indices]))
+    logits = extract_features(
+        tuned, sample, config, Classifier(tuned.backbone, head).to(tuned.device)
+    )
+    score = percentage(
+        logits.values.argmax(1) == torch.from_numpy(source.labels[places][logits.indices])
+    )
     if score < _UNDERFITTED and process_index() == 0:
         logger.warning(
             f"The tuned model gets only {score:.0f}% of its own training images right, so it has "

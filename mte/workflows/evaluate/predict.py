@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mte.core.errors import UserError
+from mte.core.messages import called_by_user
 from mte.core.overrides import Overrides, configure
 from mte.data.sources import open_source
 from mte.engine.parallel.launch import on_main, start_processes
@@ -22,6 +23,7 @@ from mte.workflows.evaluate.results import new_file, report_exclusions, write_cs
 logger = logging.getLogger(__name__)
 
 
+@called_by_user()
 def predict(
     classifier: str | os.PathLike[str],
     source: Any,

@@ -1,9 +1,9 @@
 """Where evaluation writes. Destinations are checked before any work, and nothing else is lost."""
 
-import re
 import csv
 import logging
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any

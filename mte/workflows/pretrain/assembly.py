@@ -3,7 +3,6 @@
 import logging
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
@@ -18,16 +17,19 @@ from mte.data.sources import Source, open_source
 from mte.data.views.variance import variance_warning
 from mte.engine.config import split_batch
 from mte.engine.parallel.launch import Processes
-from mte.engine.run.folder import stored_identity
+from mte.engine.run.folder import read_manifest
+from mte.engine.run.trackers import check_trackers
 from mte.evaluation.monitor import KnnMonitor, watched_images
 from mte.learner.learner import ObjectiveLearner, build_learner, check_pairing
 from mte.learner.teachers import FrozenTeacher
 from mte.models.building import BackboneSpec, build_backbone
 from mte.models.encoder import Encoder, resize_encoder
 from mte.models.loading import load_backbone, starting_backbone
+from mte.multitoken.readout import MultiTokenReadout
 from mte.objectives import find_objective
 from mte.recipe.loading import Recipe
 from mte.workflows.pretrain.choices import decide
+from mte.workflows.pretrain.start_from import EarlierRun
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +47,7 @@ class Assembly:
     loader: TrainLoader
     total_steps: int
     knn: KnnMonitor | None
+    earlier: str | None  # the fingerprint of `train.start_from`
 
 
 def assemble(
@@ -61,21 +64,30 @@ def assemble(
     if recipe.undecided:
         _check_objective(recipe)
         source = _training_source(recipe) if source is None else source
-        recipe = decide(
-            recipe, source, processes, {} if out is None else stored_identity(Path(out))
-        )
+        recipe = decide(recipe, source, processes, read_manifest(out)["identity"])
     split = split_batch(recipe.train, processes.count)
     _check_objective(recipe)
+    check_trackers(recipe.train.trackers)
+    earlier = None if recipe.train.start_from is None else EarlierRun(recipe.train.start_from)
     draft = None
     if start is None and recipe.backbone.weights is None:
         # Built before any data is read, so that an impossible recipe fails at once.
         draft = _new_backbone(recipe, _USUAL_CHANNELS)
     source = _training_source(recipe) if source is None else source
     start = _starting_encoder(recipe, source, draft) if start is None else start
+    if earlier is not None:
+        recipe = earlier.with_its_kernels(recipe)
+        if inherited := earlier.preprocessing():
+            size = recipe.views.image_size
+            start = start.replace(
+                preprocessing=fit_preprocessing(source, recipe.data, size, inherited)
+            )
     _check_backbone(recipe, start.backbone)
     classes = None if source.classes is None else len(source.classes)
     teacher = _frozen_teacher(recipe)
-    learner = _new_learner(recipe, start, teacher, classes)
+    learner = _new_learner(recipe, start, teacher, classes, len(source))
+    if earlier is not None:
+        earlier.hand_over(learner, start.spec)
     _check_batch(learner, split)
     if warning := variance_warning(recipe.views, start.preprocessing, source):
         logger.warning(warning)
@@ -95,7 +107,18 @@ def assemble(
     knn = _knn_monitor(recipe, source, start.preprocessing, processes.device)
     _reuse_frozen_work(recipe, learner, len(source))
     _apply_speed_settings(recipe, learner)
-    return Assembly(recipe, source, start, teacher, learner, split, loader, total_steps, knn)
+    return Assembly(
+        recipe,
+        source,
+        start,
+        teacher,
+        learner,
+        split,
+        loader,
+        total_steps,
+        knn,
+        None if earlier is None else earlier.fingerprint,
+    )
 
 
 def learner_without_data(recipe: Recipe) -> tuple[ObjectiveLearner, int]:
@@ -117,6 +140,27 @@ def learner_without_data(recipe: Recipe) -> tuple[ObjectiveLearner, int]:
     return learner, start.preprocessing.channels
 
 
+def describe_mte(learner: ObjectiveLearner) -> str:
+    """The parts that the run really has."""
+    readout = learner.student.readout
+    if not isinstance(readout, MultiTokenReadout):
+        return "without MTE"
+    pooled = f"{readout.count - readout.cls_count} pooled tokens"
+    if readout.cls_count:
+        return f"with MTE ({readout.cls_count} auxiliary CLS tokens and {pooled})"
+    return f"with MTE ({pooled} only, and no auxiliary CLS tokens)"
+
+
+def _warn_of_idle_keys(recipe: Recipe, backbone: Backbone) -> None:
+    mte, keys = recipe.mte, ("cls_tokens", "cls_entry", "mask", "ten", "ten_mlp_ratio")
+    stated = mte.model_dump(include=set(keys), exclude_unset=True)
+    if mte.enabled and mte.cls_tokens and not recipe.mte_for(backbone).cls_tokens and stated:
+        logger.warning(
+            "This backbone takes no auxiliary CLS tokens, so MTE has only pooled tokens, and these "
+            f"keys have no effect: {', '.join(f'mte.{key}' for key in stated)}."
+        )
+
+
 def _new_backbone(recipe: Recipe, channels: int) -> Backbone:
     backbone = build_backbone(_spec(recipe, channels), recipe.seed)
     _check_backbone(recipe, backbone)
@@ -124,8 +168,13 @@ def _new_backbone(recipe: Recipe, channels: int) -> Backbone:
 
 
 def _new_learner(
-    recipe: Recipe, start: Encoder, teacher: Encoder | None, classes: int | None
+    recipe: Recipe,
+    start: Encoder,
+    teacher: Encoder | None,
+    classes: int | None,
+    images: int | None = None,
 ) -> ObjectiveLearner:
+    _warn_of_idle_keys(recipe, start.backbone)
     frozen = None
     if teacher is not None:
         frozen = FrozenTeacher(teacher.backbone, teacher.preprocessing, start.preprocessing)
@@ -138,6 +187,7 @@ def _new_learner(
         seed=recipe.seed,
         frozen_teacher=frozen,
         batch_size=recipe.train.batch_size,
+        images=images,
         frozen_blocks=recipe.optimizer.frozen_blocks,
     )
 
@@ -225,11 +275,13 @@ def _knn_monitor(
 ) -> KnnMonitor | None:
     val = None if recipe.data.val is None else open_source(recipe.data.val, recipe.data)
     sample = watched_images(source, val, recipe.monitor, device, recipe.data.workers)
-    return sample and KnnMonitor(sample, preprocessing, device, recipe.data.workers)
+    return None if sample is None else KnnMonitor(sample, preprocessing, device, recipe.data.workers)
 
 
 def _reuse_frozen_work(recipe: Recipe, learner: ObjectiveLearner, images: int) -> None:
-    blocks = 0 if recipe.backbone.drop_path else recipe.optimizer.frozen_blocks
+    # After an earlier run, the teacher's frozen blocks are not the student's.
+    differs = recipe.backbone.drop_path or (recipe.train.start_from and learner.teacher is not None)
+    blocks = 0 if differs else recipe.optimizer.frozen_blocks
     pooled_views, limit = images * (recipe.views.pool or 0), recipe.train.cache_mb << 20
     if not learner.reuse_frozen_work(blocks, pooled_views, limit) and pooled_views:
         logger.warning(

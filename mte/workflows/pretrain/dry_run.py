@@ -13,9 +13,9 @@ from mte.engine.precision import choose_precision
 from mte.engine.schedules import Schedules
 from mte.learner.learner import ObjectiveLearner
 from mte.recipe.loading import Recipe, recipe_values
-from mte.workflows.pretrain.assembly import assemble, learner_without_data
+from mte.workflows.pretrain.assembly import assemble, describe_mte, learner_without_data
 from mte.workflows.pretrain.cost import flops_per_image, matrix_product_rate
-from mte.workflows.pretrain.training import run_folder
+from mte.workflows.pretrain.record import run_folder
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -48,6 +48,7 @@ def plan_run(recipe: Recipe, out: str | os.PathLike[str] | None) -> dict[str, An
         derived["preprocessing"] = run.start.preprocessing.model_dump(mode="json")
     derived["batch"] = asdict(split_batch(recipe.train, processes.count))
     check_optimizer(learner, recipe.optimizer, processes)
+    derived["mte"] = describe_mte(learner)
     derived["grid"] = list(learner.student.backbone.grid(recipe.views.image_size))
     derived |= _schedule(recipe, steps)
 

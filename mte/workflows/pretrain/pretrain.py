@@ -1,26 +1,31 @@
 """`mte.pretrain`"""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from mte.core.errors import UserError
+from mte.core.messages import called_by_user
 from mte.core.overrides import Overrides
 from mte.recipe.loading import load_recipe, origin_of_run
 from mte.workflows.pretrain.dry_run import plan_run
 from mte.workflows.pretrain.training import train_recipe
 
 
+@called_by_user()
 def pretrain(
     recipe: str | os.PathLike[str],
     overrides: Overrides = (),
     *,
     out: str | os.PathLike[str] | None = None,
     dry_run: bool = False,
+    callback: Callable[[dict[str, Any]], object] | None = None,
 ) -> dict[str, Any]:
     """Train a shipped or YAML recipe into the folder `out`, or continue the run that it holds.
 
     `overrides` is a list such as `["train.steps=100"]`, or a mapping. Returns the run's summary.
     With `dry_run`, writes nothing and returns the derived values and the cost instead.
+    `callback` gets each record of metrics.jsonl as it is written, on the main process.
     """
     loaded = load_recipe(recipe, overrides, origin_of_run(out))
     if dry_run:
@@ -29,7 +34,7 @@ def pretrain(
         raise UserError(
             "The run needs a folder. Add --out FOLDER, or --dry-run to only see a plan."
         )
-    summary = train_recipe(loaded, out).summary
+    summary = train_recipe(loaded, out, callback=callback).summary
     if loaded.report and summary["finished"]:
         from mte.workflows.analysis.report import write_report  # matplotlib is slow to import
 

@@ -3,9 +3,8 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,11 +16,13 @@ from mte.data.sources import Source
 from mte.engine.loop import LoopResult, train
 from mte.engine.parallel.launch import on_main, start_processes
 from mte.engine.run.folder import RunFolder
+from mte.engine.run.recorder import Listener
+from mte.engine.run.trackers import tracking
 from mte.learner.learner import ObjectiveLearner
-from mte.models.building import resolved_spec
 from mte.models.encoder import Encoder
 from mte.recipe.loading import Recipe, recipe_values
-from mte.workflows.pretrain.assembly import Assembly, assemble
+from mte.workflows.pretrain.assembly import Assembly, assemble, describe_mte
+from mte.workflows.pretrain.record import run_folder
 from mte.workflows.pretrain.verdict import Verdict
 
 logger = logging.getLogger(__name__)
@@ -41,18 +42,24 @@ def train_recipe(
     *,
     start: Encoder | None = None,
     source: Source | None = None,
+    callback: Listener | None = None,
 ) -> TrainedRun:
     """Train, or continue what `out` holds. `start` and `source` are as in `assemble`."""
     processes = start_processes(recipe.train.device)
     run = assemble(recipe, processes, start, source, out)
     recipe, learner = run.recipe, run.learner
     folder = run_folder(run, out, starts_from_weights=start is not None)
-    with _advice_on_memory(run), folder:
+    with _advice_on_memory(run), folder, ExitStack() as stack:
         earlier = on_main(lambda: _earlier_summary(folder))
+        listeners = [callback] if callback else []
+        trackers = tracking(
+            () if earlier else recipe.train.trackers, folder.path, recipe_values(recipe)
+        )
+        on_main(lambda: listeners.append(stack.enter_context(trackers)))
         logger.info(
-            "Training %s %s MTE on %s images: %s steps of %d, on %d × %s.",
+            "Training %s %s on %s images: %s steps of %d, on %d × %s.",
             recipe.objective["name"],
-            "with" if recipe.mte.enabled else "without",
+            describe_mte(learner),
             f"{len(run.source):,}",
             f"{run.total_steps:,}",
             run.split.size,
@@ -72,6 +79,7 @@ def train_recipe(
             optimizer=recipe.optimizer,
             teacher=recipe.teacher,
             monitors=[verdict] if verdict else [],
+            listeners=listeners,
         )
         encoder = run.start.replace(backbone=learner.evaluated_backbone())
         summary = _summarise(run, outcome)
@@ -81,26 +89,6 @@ def train_recipe(
             summary |= verdict.conclude(outcome.step) if verdict else {}
             on_main(lambda: folder.write_summary(summary))
     return TrainedRun(learner, encoder, run.source.classes, summary)
-
-
-def run_folder(
-    run: Assembly, out: str | os.PathLike[str], starts_from_weights: bool = False
-) -> RunFolder:
-    """The folder, with the resolved recipe and all that decides this run's result."""
-    spec = resolved_spec(run.start.spec)
-    backbone = spec.backbone.model_copy(update={"weights": run.recipe.backbone.weights})
-    recipe = run.recipe.model_copy(update={"backbone": backbone, "position": spec.position})
-    facts: dict[str, Any] = {
-        "data.train": f"{len(run.source)} images, fingerprint {run.source.fingerprint}"
-    }
-    if starts_from_weights or backbone.weights is not None:
-        facts["backbone.weights"] = f"fingerprint {run.start.digest(any_hardware=True)}"
-    if run.frozen_teacher is not None:
-        facts["teacher.weights"] = f"fingerprint {run.frozen_teacher.digest(any_hardware=True)}"
-    if run.learner.couples_images():
-        facts["accumulation (from train.device_batch_size)"] = run.split.accumulation
-    identity = recipe.identity(facts, free=["backbone.weights"])
-    return RunFolder(Path(out).expanduser(), recipe_values(recipe), identity)
 
 
 def _earlier_summary(folder: RunFolder) -> dict[str, Any]:

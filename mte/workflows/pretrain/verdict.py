@@ -40,7 +40,11 @@ class Verdict:
     def __call__(self, step: int) -> dict[str, float]:
         self._hits[step] = self._knn.hits(self._run.learner.evaluated_backbone())
         score = percentage(self._hits[step])
-        if self._keeps_best and step > 0 and ((best := self._standing()) is None or score > best[1]):
+        if (
+            self._keeps_best
+            and step > 0
+            and ((best := self._standing()) is None or score > best[1])
+        ):
             on_main(lambda: self._save_best(step))
             self._best = step, score
         return {"knn": score}
@@ -89,4 +93,6 @@ class Verdict:
         with staged(self._folder) as new:
             new.mkdir()
             encoder.save(new / "backbone")
-            (new / "step.json").write_text(as_json({"format_version": FORMAT_VERSION, "step": step}))
+            (new / "step.json").write_text(
+                as_json({"format_version": FORMAT_VERSION, "step": step})
+            )

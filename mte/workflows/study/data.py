@@ -1,13 +1,12 @@
 """The images that a study trains on, and those that it scores on."""
 
-from mte.data.sources.base import Joined
 from dataclasses import dataclass
 from typing import Self
 
 from mte.core.errors import UserError
-from mte.data.config import DataConfig
 from mte.data.labels import require_labels
 from mte.data.sources import Source, open_source
+from mte.data.sources.base import Joined
 from mte.evaluation.sample import Sample, some_classes
 from mte.recipe.loading import Recipe
 from mte.workflows.study.file import Cell, StudyConfig

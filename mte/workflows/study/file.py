@@ -14,12 +14,14 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from mte.core.config import CommaSeparated, Config, flatten, parse_config
 from mte.core.errors import UserError, suggest
 from mte.core.overrides import Overrides, merge, parse_overrides, read_yaml
+from mte.core.randomness import derive_seed
 from mte.recipe.catalogue import find_recipe
 from mte.recipe.history import Origin
 from mte.recipe.loading import Layer, Recipe, load_recipe
 
 FORMAT_VERSION = 1
 _MOST_RUNS = 1000
+_LONGEST_NAME = 250  # in bytes, of a run's folder
 _NAME = re.compile(r"[a-z0-9][a-z0-9_+-]{0,39}")  # a file's name on any system
 _MAY_BE_BLANK = ("title", "settings", "groups", "arms", "grid")
 _SHARED_KEYS = ("data.train", "data.val", "data.image_column", "data.label_column")
@@ -104,7 +106,10 @@ class Cell:
     def run_name(self, seed: int, arm: str | None = None) -> str:
         """Also of another arm's run in the same group and at the same point."""
         point = (f"{key}={_as_name(value)}" for key, value in self.point.items())
-        return ".".join(filter(None, (self.group, arm or self.arm, *point, f"seed{seed}")))
+        name = ".".join(filter(None, (self.group, arm or self.arm, *point, f"seed{seed}")))
+        if len(name.encode()) <= _LONGEST_NAME:
+            return name
+        return f"{name.encode()[:200].decode(errors='ignore')}.{derive_seed(0, name):x}.seed{seed}"
 
 
 class _Arguments(Recipe):

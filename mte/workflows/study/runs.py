@@ -7,16 +7,20 @@ from typing import Any
 import torch
 
 from mte import __version__
+from mte.core.collectives import process_count
 from mte.core.errors import UserError
 from mte.core.identity import Identity
+from mte.engine.config import split_batch
 from mte.engine.groups import check_optimizer
 from mte.engine.parallel.launch import Processes, on_main, start_processes
 from mte.engine.precision import choose_precision
+from mte.engine.run.folder import read_manifest
 from mte.evaluation.analyses.robustness import check_conditions
 from mte.models.loading import load_backbone
 from mte.recipe.loading import Recipe
 from mte.workflows.pretrain.assembly import Assembly, assemble
-from mte.workflows.pretrain.training import run_folder, train_recipe
+from mte.workflows.pretrain.record import ACCUMULATION, run_folder
+from mte.workflows.pretrain.training import train_recipe
 from mte.workflows.study.data import StudyData
 from mte.workflows.study.file import Cell, StudyConfig
 from mte.workflows.study.folder import StudyFolder
@@ -43,6 +47,7 @@ class StudyRuns:
             return False
         complaint = f"In {folder.file}, {name} is the result of a different run"
         self._identity(cell, seed).check(result["settings"], complaint)
+        self._check_accumulation(cell, name, result)
         if result["scoring"] == self._scoring():
             self.results[name] = result
         elif not cell.untrained and not on_main((folder.run(name) / "checkpoints").is_dir):
@@ -88,13 +93,14 @@ class StudyRuns:
             encoder, learner, summary = trained.encoder, trained.learner, trained.summary
             if not summary["finished"]:
                 return False
-        sample = self.data.sample
+        sample, passes = self.data.sample, split_batch(recipe.train, processes.count).accumulation
         result = {
             "mte_version": __version__,
             **{"group": cell.group, "arm": cell.arm, "point": cell.point, "seed": seed},
             "scores": score_run(encoder, learner, recipe, self.config, sample, processes.device),
             **{key: summary[key] for key in ("steps", "skipped_steps", "seconds")},
             "hardware": _hardware(processes),
+            "accumulation": passes if learner.couples_images() and not cell.untrained else None,
             "scoring": self._scoring(),
             "settings": self._identity(cell, seed).values,
         }
@@ -102,6 +108,17 @@ class StudyRuns:
         self.results[name] = on_main(lambda: result)
         on_main(lambda: folder.write({}, {name: result}))
         return True
+
+    def _check_accumulation(self, cell: Cell, name: str, result: dict[str, Any]) -> None:
+        """Where it changes the result, runs with different accumulation must not be paired."""
+        assert self.folder is not None
+        passes = result.get("accumulation") or read_manifest(self.folder.run(name))["identity"].get(
+            ACCUMULATION
+        )
+        if passes:
+            now = split_batch(cell.recipe.train, process_count()).accumulation
+            complaint = f"In {self.folder.file}, {name} is the result of a different run"
+            Identity({ACCUMULATION: now}).check({ACCUMULATION: passes}, complaint)
 
     def _recipe(self, cell: Cell, seed: int) -> Recipe:
         recipe = cell.recipe.model_copy(update={"seed": seed})

@@ -3,10 +3,10 @@
 import torch
 
 from mte.core.readout import GLOBAL
-from mte.evaluation.sample import Sample
 from mte.evaluation.classification import Classification
 from mte.evaluation.features import extract_features
 from mte.evaluation.linear import LinearConfig, evaluate_linear
+from mte.evaluation.sample import Sample
 from mte.evaluation.scores import percentage
 from mte.learner.learner import ObjectiveLearner
 from mte.models.encoder import Encoder
@@ -35,7 +35,9 @@ def score_run(
             answers = head(queries.values.to(device)[None]).argmax(-1).cpu()
         scores["classifier"] = percentage(answers == sample.labels_of(queries))
     if "linear" in config.scores:
-        task = Classification(sample.bank, sample.queries if sample.folds is None else None, reading)
+        task = Classification(
+            sample.bank, sample.queries if sample.folds is None else None, reading
+        )
         outcome = evaluate_linear(encoder, task, reading)
         scores["linear"] = task.scores(outcome.answers, outcome.indices)["top1"]
     if "knn" in config.scores or config.shifts or config.sizes:

@@ -2,13 +2,16 @@
 
 import logging
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mte.core.errors import UserError
+from mte.core.messages import called_by_user
 from mte.core.overrides import Overrides
 from mte.engine.parallel.launch import on_main, start_processes
+from mte.engine.signals import stop_requests
 from mte.recipe.history import Origin
 from mte.workflows.study.data import StudyData
 from mte.workflows.study.file import Cell, read_study
@@ -19,6 +22,7 @@ from mte.workflows.study.summary import summarise
 logger = logging.getLogger(__name__)
 
 
+@called_by_user()
 def study(
     file: str | os.PathLike[str],
     overrides: Overrides = (),
@@ -56,13 +60,31 @@ def study(
         return summary
 
     publish()
+    with stop_requests() as stop_requested:
+        failed = _complete_all(runs, publish, stop_requested)
+    summary = publish()
+    if runs.results:
+        on_main(lambda: folder.write_plot(summary))
+    if failed:
+        raise UserError(
+            f"{len(failed)} of {len(cells) * len(config.seeds)} runs failed; "
+            f"{folder.path / 'table.md'} has the rest. The same command tries them again. "
+            f"The first was {failed[0]}"
+        )
+    return summary
+
+
+def _complete_all(
+    runs: StudyRuns, publish: Callable[[], Any], stop_requested: Callable[[], bool]
+) -> list[str]:
+    """Returns why each run that failed did."""
     failed = []
     # Seed by seed, so that whatever has finished is already paired.
-    order = [(cell, seed) for seed in config.seeds for cell in cells]
+    order = [(cell, seed) for seed in runs.config.seeds for cell in runs.cells]
     for number, (cell, seed) in enumerate(order, 1):
         run = cell.run_name(seed)
         # Looked for again, since another command may share the folder.
-        if runs.recall(cell, seed):
+        if runs.recall(cell, seed) or stop_requested():
             continue
         logger.info("Run %d of %d: %s", number, len(order), run)
         try:
@@ -75,15 +97,7 @@ def study(
             scores = runs.results[run]["scores"].items()
             logger.info("%s: %s", run, ", ".join(f"{key} {score:.2f}" for key, score in scores))
             publish()
-    summary = publish()
-    if runs.results:
-        on_main(lambda: folder.write_plot(summary))
-    if failed:
-        raise UserError(
-            f"{len(failed)} of {len(order)} runs failed; {folder.path / 'table.md'} has the rest. "
-            f"The same command tries them again. The first was {failed[0]}"
-        )
-    return summary
+    return failed
 
 
 def _plan(runs: StudyRuns, cell: Cell) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The same run on one process, on two under DDP and ZeRO 1 to 3, and on two machines."""
 
+from tests.engine import toy
 import json
 import shutil
 from contextlib import ExitStack
@@ -11,7 +12,7 @@ from accelerate.commands.launch import _validate_launch_command, launch_command_
 from safetensors.torch import load_file
 
 from mte.engine.run.checkpoints import list_checkpoints
-from tests.engine.jobs import COMPARABLE, JOBS, OBJECTIVES
+from tests.engine.jobs import COMPARABLE, JOBS, LATER_OBJECTIVES, OBJECTIVES
 from tests.engine.launching import (
     PATIENCE,
     ROOT,
@@ -28,13 +29,15 @@ pytestmark = pytest.mark.slow
 ZERO = ["zero1", "zero2", "zero3"]
 TOYS = ["toy clipped", "toy frozen", "toy skips"]
 COMPARED = [
-    *((launcher, job) for launcher in ("ddp", *ZERO) for job in (*OBJECTIVES, "plugin", *TOYS)),
+    *((launcher, job) for launcher in ("ddp", *ZERO) for job in (*OBJECTIVES, *LATER_OBJECTIVES, *TOYS)),
     *((launcher, job) for launcher in ("ddp", "zero3") for job in ("batch norm", "recomputed")),
     ("zero3", "swin"),
     ("ddp", "toy lars"),
+    ("ddp", "dinov2 centred"),
 ]
 OTHERS = [
     ("zero2", "toy lars"),
+    *((launcher, "toy loses data") for launcher in ("ddp", "zero3")),
     *((launcher, job) for launcher in ZERO for job in ("bf16", "continued")),
     *((launcher, "interrupted") for launcher in ("ddp", "zero1", "zero3")),
 ]
@@ -157,6 +160,15 @@ def test_a_signal_to_one_process_saves_a_run_that_one_process_continues(
 def test_a_run_saved_by_one_process_continues_under_zero(launched, alone, zero, launcher):
     assert zero.count("Continuing from step 2 of 4") == len(ZERO)
     assert_same_run(launched(launcher, "continued"), alone("ibot"))
+
+
+@pytest.mark.parametrize("launcher", ["ddp", "zero3"])
+def test_data_lost_on_one_process_within_a_step_saves_the_step_before(launched, root, launcher):
+    folder = launched(launcher, "toy loses data")
+    assert "Step 3 is saved" in folder.with_suffix(".refused0").read_text()
+    for out in (folder, root / f"unbroken {launcher}"):
+        toy.run(out)
+    assert_same_run(folder, out)
 
 
 def test_lars_is_refused_under_zero_on_every_process(zero, root):

@@ -31,10 +31,11 @@ def documented(objective, backbone):
 @pytest.mark.parametrize("backbone", BACKBONES)
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_trains_or_is_refused_as_documented(
-    objective, backbone, enabled, pictures, records, tmp_path
+    objective, backbone, enabled, model, pictures, records, tmp_path
 ):
     settings = {"data.train": pictures, "data.workers": 0, "train.steps": 3}
     settings |= {"backbone": BACKBONES[backbone], "mte.enabled": enabled}
+    settings |= {"teacher.weights": str(model)} if objective == "distill" else {}
     run = tmp_path / "run"
     if documented(objective, backbone) == "refused":
         with pytest.raises(mte.UserError, match=r"cannot mask.*Use a ViT or a Swin"):

@@ -39,7 +39,7 @@ def test_a_run_keeps_the_contract_and_its_advice_works(run_mte, quick, pictures,
     assert all({"step", "loss", "grad_norm"} <= set(record) for record in records(run))
     summary = json.loads((run / "summary.json").read_text())
     assert {"format_version", "knn_start", "knn_end", "knn_pixels"} <= set(summary)
-    assert summary["knn_end"] == mte.evaluate("knn", run, train=pictures, test=pictures)["top1"]
+    assert summary["knn_end"] == mte.evaluate("knn", run, train=pictures)["top1"]
 
     commands = [shlex.split(line) for line in out.split("Next:\n")[1].splitlines()]
     assert len(commands) == 3
@@ -145,10 +145,10 @@ def test_recipes_lists_and_prints(run_mte):
 def test_running_out_of_memory_leaves_room_for_the_mended_command(quick, tmp_path, monkeypatch):
     forward = Student.forward
 
-    def limited(self, batch, targets):
+    def limited(self, batch, progress):
         if batch.step == 1 and len(batch.places) > 4:
             raise torch.OutOfMemoryError
-        return forward(self, batch, targets)
+        return forward(self, batch, progress)
 
     monkeypatch.setattr(Student, "forward", limited)
     with pytest.raises(mte.UserError, match=r"train\.device_batch_size=4"):

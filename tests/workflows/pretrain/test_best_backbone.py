@@ -30,7 +30,7 @@ class Script:
 
     def __init__(self, monkeypatch, scores):
         self.scores, self.seen = scores, []
-        monkeypatch.setattr(KnnMonitor, "__call__", lambda _, backbone: self.score(backbone))
+        monkeypatch.setattr(KnnMonitor, "hits", lambda _, backbone, *size: torch.arange(100) < (0 if size else self.score(backbone)))
 
     def score(self, backbone):
         mark = backbone.norm.weight.tolist()
