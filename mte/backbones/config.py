@@ -1,11 +1,22 @@
 """The recipe's `backbone` section."""
 
-from typing import Annotated, Any, Literal, Self
+import os
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PlainSerializer,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+from torch import nn
 
 from mte.core.backbone import Pool
 from mte.core.config import CommaSeparated, Config
+from mte.core.errors import UserError
 
 VIT = "vit"
 VIT_POSITION = ("learned",)
@@ -22,10 +33,42 @@ VIT_KEYS = (
     "norm_eps",
 )
 
+OBJECT_PREFIX = "python:"  # stands for a model object in a stored recipe
+
+# A path or a prefixed name, each with any options; an `Encoder`; or a timm model.
+Model: TypeAlias = str | os.PathLike[str] | nn.Module
+
+
+def model_name(model: Model) -> str:
+    """A MODEL as it is printed and stored."""
+    if isinstance(model, nn.Module):
+        architecture = getattr(model, "pretrained_cfg", {}).get("architecture")
+        return OBJECT_PREFIX + (architecture or type(model).__name__)
+    if isinstance(model, str | os.PathLike):
+        return os.fspath(model)
+    raise UserError(f"A MODEL cannot be a {type(model).__name__}: {_MODEL_FORMS}.")
+
+
+def _as_model(value: Any) -> Any:
+    if not isinstance(value, str | os.PathLike | nn.Module | None):
+        raise ValueError(_MODEL_FORMS)
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _stored_model(model: Model | None) -> str | None:
+    return None if model is None else model_name(model)
+
+
+_MODEL_FORMS = "give a path, timm:NAME or hf:OWNER/NAME, an mte.Encoder or a timm model"
+# The type of a key that holds a MODEL or None.
+ModelSetting = Annotated[
+    Any, BeforeValidator(_as_model), PlainSerializer(_stored_model, when_used="json")
+]
+
 
 class BackboneConfig(Config):
     name: str = VIT  # or a timm model's name, or module:Class
-    weights: str | None = None
+    weights: ModelSetting = None
     # Empty: the backbone's usual one, which is `learned` for a ViT and `none` for the rest.
     position: Annotated[tuple[str, ...], CommaSeparated] = Field(
         default_factory=lambda keys: VIT_POSITION if keys.get("name") == VIT else ()

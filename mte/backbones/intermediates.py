@@ -2,9 +2,19 @@
 
 from collections.abc import Sequence
 
+from timm.models import FeatureInfo
+
 from mte.core.errors import UserError
 
 Indices = int | Sequence[int] | None
+
+
+def block_features(depth: int, dim: int, patch_size: int) -> FeatureInfo:
+    """timm's `feature_info` of a ViT: a level for each block."""
+    levels = [
+        {"module": f"blocks.{n}", "num_chs": dim, "reduction": patch_size} for n in range(depth)
+    ]
+    return FeatureInfo(levels, tuple(range(depth)))
 
 
 def choose_levels(indices: Indices, count: int) -> list[int]:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from timm.models import FeatureInfo
 from torch import Tensor, nn
 
 from mte.backbones.sizes import multiples_around, show_size, size_error
@@ -67,6 +68,12 @@ class TimmBackbone(Backbone):
                 "Use encode(images).patches for the last one."
             )
         return self.model.forward_intermediates(images, *arguments, **options)
+
+    @property
+    def feature_info(self) -> FeatureInfo:
+        """The channels and the stride of each level of `forward_intermediates`."""
+        levels = [dict(level) for level in getattr(self.model, "feature_info", ())]
+        return FeatureInfo(levels, tuple(range(len(levels))))
 
     def grid(self, image_size: Size) -> Size:
         image_size = image_size[0], image_size[1]

@@ -42,7 +42,7 @@ class TimmVit(TimmBackbone):
             attention_mask = _hiding(x, own) if extra.read_only else None
         x = model.norm_pre(x)
         for index, block in enumerate(model.blocks):
-            options = {"attn_mask": attention_mask}
+            options: dict[str, Any] = {"attn_mask": attention_mask}
             if rotation is not None:
                 options["rope"] = rotation[index] if model.rope_mixed else rotation
             if model.grad_checkpointing and torch.is_grad_enabled():

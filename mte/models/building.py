@@ -10,6 +10,7 @@ from pydantic import Field, PositiveInt
 from timm.models.swin_transformer import SwinTransformer
 
 from mte.backbones.config import VIT, VIT_KEYS, VIT_POSITION, BackboneConfig
+from mte.backbones.intermediates import block_features
 from mte.backbones.swin import SwinBackbone
 from mte.backbones.timm_models import create_timm_model, plain_vit_keys
 from mte.backbones.timm_vit import adapter_for
@@ -59,10 +60,11 @@ def build_backbone(spec: BackboneSpec, seed: int = 0) -> Backbone:
     spec = resolved_spec(spec)
     config, size = spec.backbone, spec.built_size or spec.image_size
     make_schemes = partial(Selection(config.position, spec.position).build, seed=seed)
-    backbone: Backbone
+    backbone: Any
     with seeded(seed, "backbone"):
         if config.name == VIT:
             backbone = VisionTransformer(config, size, spec.channels, make_schemes)
+            backbone.feature_info = block_features(config.depth, config.dim, config.patch_size)
         elif _is_own_class(config.name):
             backbone = _build_own_class(config, size, spec.channels)
         else:

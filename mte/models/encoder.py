@@ -43,6 +43,11 @@ class Encoder(nn.Module):
     def device(self) -> torch.device:
         return next(chain(self.parameters(), self.buffers()), torch.empty(0)).device
 
+    @property
+    def feature_info(self) -> Any:
+        """timm's `FeatureInfo`: channels and stride of each level of `forward_intermediates`."""
+        return self.backbone.feature_info
+
     def replace(self, **parts: Any) -> "Encoder":
         """An encoder with these arguments of the constructor, which shares all the others."""
         names = ("backbone", "spec", "preprocessing", "name")
@@ -85,7 +90,7 @@ class Encoder(nn.Module):
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write `model.safetensors` and `config.json`. Only a saved backbone is replaced."""
-        folder = Path(folder)
+        folder = Path(os.path.expanduser(folder))
         if not _replaceable(folder):
             raise UserError(f"{folder} exists and is not a saved backbone. Choose another folder.")
         spec = resolved_spec(self.spec).model_dump(mode="json", exclude={"backbone": {"weights"}})

@@ -1,10 +1,9 @@
 """Fits a MODEL to the images that it is to read: loaded weights, fresh ones, or `pixels`."""
 
 import logging
-import os
 from collections import Counter
 
-from mte.backbones.config import BackboneConfig
+from mte.backbones.config import BackboneConfig, Model, model_name
 from mte.backbones.pixels import Pixels, pixel_size
 from mte.core.backbone import Size
 from mte.core.errors import UserError
@@ -16,6 +15,7 @@ from mte.data.survey import Survey
 from mte.models.building import BackboneSpec, build_backbone
 from mte.models.encoder import Encoder, resize_encoder
 from mte.models.loading import load_backbone, starting_backbone
+from mte.models.weights.foreign import EDITION
 
 logger = logging.getLogger(__name__)
 
@@ -23,18 +23,19 @@ PIXELS, RANDOM = "pixels", "random:"
 
 
 def load_for_images(
-    model: str | os.PathLike[str],
+    model: Model,
     images: Source,
     data: DataConfig,
     image_size: int | Size | None,
     *,
     seed: int = 0,
     estimate_range: bool = False,
+    edition: int = EDITION,
 ) -> Encoder:
     """With `estimate_range`, all that the model will read is scaled as `images` are. Their
     intensity range is then measured if they are deep and the weights state none.
     """
-    name = os.fspath(model)
+    name = model_name(model)
     size = (image_size, image_size) if isinstance(image_size, int) else image_size
     if size is not None and min(size) < 1:
         raise UserError(f"The image size cannot be {image_size}. Give a number of pixels.")
@@ -44,13 +45,14 @@ def load_for_images(
             warn_if_measured(preprocessing, None, data)
         return pixel_encoder(preprocessing)
 
-    weights = name.removeprefix(RANDOM)
+    untrained = name.startswith(RANDOM)
+    weights = name.removeprefix(RANDOM) if untrained else model
     if data.channels is None:
-        encoder = load_backbone(weights, image_size=size)
+        encoder = load_backbone(weights, image_size=size, edition=edition)
     else:
         channels = data.channels
         config = BackboneConfig(weights=weights)
-        encoder = starting_backbone(config, {}, size, lambda _: channels, seed)
+        encoder = starting_backbone(config, {}, size, lambda _: channels, seed, edition)
     own = encoder.preprocessing
     encoder = resize_encoder(encoder, own.image_size)
     survey = Survey.of(images, encoder.spec.channels)
@@ -70,7 +72,7 @@ def load_for_images(
         )
     else:
         preprocessing = adjusted(own, images, data)
-    backbone = encoder.backbone if weights == name else build_backbone(encoder.spec, seed)
+    backbone = build_backbone(encoder.spec, seed) if untrained else encoder.backbone
     if not estimate_range:
         warn_if_measured(preprocessing, own, data)
     return Encoder(backbone, encoder.spec, preprocessing, name).eval()

@@ -1,11 +1,12 @@
 """One strict loader behind every MODEL and `backbone.weights`."""
 
 import logging
-import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from mte.backbones.config import VIT, VIT_KEYS, BackboneConfig
+from torch import nn
+
+from mte.backbones.config import VIT, VIT_KEYS, BackboneConfig, Model, model_name
 from mte.backbones.sizes import show_size
 from mte.core.backbone import Size
 from mte.core.errors import UserError
@@ -16,7 +17,8 @@ from mte.models.building import BackboneSpec, build_backbone, resolved_spec
 from mte.models.encoder import Encoder, resize_encoder
 from mte.models.locating import open_model
 from mte.models.weights.channels import adapt_channels
-from mte.models.weights.foreign import Loading
+from mte.models.weights.foreign import EDITION, Loading
+from mte.models.weights.from_object import import_object
 from mte.models.weights.options import ModelOptions, parse_size, split_options
 from mte.models.weights.strict import load_strictly
 
@@ -24,17 +26,18 @@ logger = logging.getLogger(__name__)
 
 
 def load_backbone(
-    model: str | os.PathLike[str], *, image_size: int | str | Size | None = None
+    model: Model, *, image_size: int | str | Size | None = None, edition: int = EDITION
 ) -> Encoder:
     """The backbone that `model` names, on the CPU and in eval mode.
 
     `model` is a run folder, an exported folder, a weights file, `timm:NAME` or `hf:OWNER/NAME`,
-    and may end in options such as `#heads=12`. `image_size` sets the size that `preprocess` gives,
-    and fits the position tables to it.
+    and may end in options such as `#heads=12`; or an `Encoder` or a timm model, which is copied.
+    `image_size` sets the size that `preprocess` gives, and fits the position tables to it.
+    `edition=1` makes the first release's assumptions about a weights file.
     """
-    location, options = split_options(os.fspath(model))
+    location, options = split_options(model_name(model))
     size = None if image_size is None else parse_size(image_size)
-    encoder, notes = _open(location, options, {})
+    encoder, notes = _open(model, Loading(location, size, edition), options, {})
     encoder = _resized(encoder, size, options.variance, notes)
     logger.info(_account(location, encoder, notes))
     return encoder.eval()
@@ -46,6 +49,7 @@ def starting_backbone(
     image_size: Size | None,
     channels: Callable[[Preprocessing], int],
     seed: int,
+    edition: int = EDITION,
 ) -> Encoder:
     """The encoder that `backbone.weights` names, made ready for a run, in training mode.
 
@@ -53,12 +57,15 @@ def starting_backbone(
     keeps even if that count differs.
     """
     assert backbone.weights is not None
-    location, options = split_options(backbone.weights)
+    name = model_name(backbone.weights)
+    location, options = split_options(name)
     stated = backbone.model_dump(exclude_unset=True, exclude={"weights", "drop_path"})
-    encoder, notes = _open(location, options, stated)
+    encoder, notes = _open(
+        backbone.weights, Loading(location, image_size, edition), options, stated
+    )
     old = encoder.spec
     arguments = {} if old.backbone.name == VIT else old.backbone.args | backbone.args
-    applied = {"weights": backbone.weights, "drop_path": backbone.drop_path, "args": arguments}
+    applied = {"weights": name, "drop_path": backbone.drop_path, "args": arguments}
     update = {
         "backbone": old.backbone.model_copy(update=applied),
         "position": merge(old.position, position),
@@ -75,16 +82,30 @@ def starting_backbone(
 
 
 def _open(
-    location: str, options: ModelOptions, recipe_keys: Mapping[str, Any]
+    model: Model, loading: Loading, options: ModelOptions, recipe_keys: Mapping[str, Any]
 ) -> tuple[Encoder, list[str]]:
     # Null and empty keys ask for the usual, which is what the weights have.
     given = {k: v for k, v in recipe_keys.items() if v not in (None, ()) or k == "layer_scale"}
-    loading = Loading(location)
-    encoder = open_model(loading, options, given | options.backbone_keys())
-    _refuse_contradictions(encoder.spec, options.backbone_keys(), "#", location)
-    _refuse_contradictions(encoder.spec, given, "backbone.", location)
+    if isinstance(model, nn.Module):
+        encoder = import_object(model, loading)
+    else:
+        encoder = open_model(loading, options, given | options.backbone_keys())
+    if loading.edition > 1:
+        _refuse_idle_options(options, encoder.spec.backbone.name, loading)
+    for prefix, stated in (("#", options.backbone_keys()), ("backbone.", given)):
+        unapplied = {key: value for key, value in stated.items() if key not in loading.applied}
+        _refuse_contradictions(encoder.spec, unapplied, prefix, loading.source)
     encoder.preprocessing = options.normalising(encoder.preprocessing)
     return encoder, loading.notes
+
+
+def _refuse_idle_options(options: ModelOptions, name: str, loading: Loading) -> None:
+    for key in ("antialias",) if name == VIT else ("antialias", "heads", "norm_eps"):
+        if getattr(options, key) is not None and key not in loading.applied:
+            raise UserError(
+                f"#{key} can have no effect on {loading.source}, which is built as '{name}'. "
+                "Remove it."
+            )
 
 
 def _refuse_contradictions(

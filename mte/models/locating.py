@@ -1,11 +1,13 @@
 """Finds what a MODEL names, and hands it to the reader of its layout."""
 
+import os
 import shlex
 from collections.abc import Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from mte.backbones.config import OBJECT_PREFIX
 from mte.core.config import parse_config
 from mte.core.errors import UserError
 from mte.core.files import check_version, read_json
@@ -37,21 +39,27 @@ def open_model(loading: Loading, options: ModelOptions, stated: Mapping[str, Any
             f"#{next(iter(unread))} is only for a weights file without a config, which {location} "
             "is not. Remove it."
         )
+    if "." in (options.name or "") and loading.edition > 1:
+        raise UserError(
+            f"A tag in #name chooses the normalisation of a bare weights file, and {location} "
+            "states its own. Remove #name, and give any other as #mean=… and #std=…."
+        )
     if path:
         return _open_folder(path, loading)
     if prefix == "timm":
         return import_timm_name(name, loading)
     folder = download_config(name)
     config = read_json(folder / "config.json")
-    if _check_layout(config, location) == FORMAT:  # before the large download
+    layout = _check_layout(config, location)  # before the large download
+    if layout == FORMAT:
         _refuse_own_classes(config, location)
-    download_weights(name, folder)
+    download_weights(name, folder, with_processor=layout == "transformers")
     return _open_folder(folder, loading)
 
 
 def _local_path(location: str) -> Path:
     """A weights file, or a folder with a config.json."""
-    path = Path(location).expanduser()
+    path = Path(os.path.expanduser(location))
     if not location or not path.exists():
         raise _not_found(location, path)
     if path.is_file():
@@ -142,6 +150,12 @@ def _graph_error(source: str) -> UserError:
 def _not_found(location: str, path: Path) -> UserError:
     if location == "pixels":
         return UserError("'pixels' is a baseline for evaluation and has no weights. Give a model.")
+    if location.startswith(OBJECT_PREFIX):
+        return UserError(
+            f"'{location}' stands for a model that was given as a Python object. Give that object "
+            "again from Python, or save it with mte.load_backbone(model).save(FOLDER) and give "
+            "the folder."
+        )
     siblings = [child.name for child in path.parent.glob("*")] if path.name else []
     nearest = get_close_matches(path.name, siblings, n=1)
     hint = f"Did you mean {path.with_name(nearest[0])}? " if nearest else "Check the path. "

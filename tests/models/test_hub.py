@@ -83,3 +83,13 @@ def test_hub_dinov2_survives_a_run_with_mte_and_export_to_transformers(tmp_path)
     before = AutoModel.from_pretrained(DINOV2)(images).last_hidden_state[:, 0]
     assert (features - before).abs().max() > 1e-3
     assert torch.cosine_similarity(features, before) > 0.95
+
+
+def test_hub_resnet_of_transformers_gives_its_features():
+    from transformers import AutoImageProcessor, AutoModel
+
+    name, image = "microsoft/resnet-50", picture(400, 300)
+    ours, theirs = mte.load_backbone(f"hf:{name}"), AutoModel.from_pretrained(name)
+    images = AutoImageProcessor.from_pretrained(name)(image, return_tensors="pt").pixel_values
+    assert_close(ours(images), theirs(images).pooler_output.flatten(1), 1e-4)
+    assert_close(ours.preprocess(image), images[0], 0.04)

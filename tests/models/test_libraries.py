@@ -125,3 +125,61 @@ def test_the_processor_gives_the_normalisation_and_its_absence_a_warning(tmp_pat
     image = Image.effect_noise((20, 30), 50).convert("RGB")
     expected = processor(image, return_tensors="pt").pixel_values[0]
     assert_close(mte.load_backbone(tmp_path).preprocess(image), expected, 1e-3)
+
+
+DINOV3 = {"intermediate_size": 20, "num_register_tokens": 2}
+STAGES = {"depths": [2, 1, 1, 1], "hidden_sizes": [64, 8, 8, 16]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("class_name", "settings"),
+    [
+        ("Dinov2Model", {"use_swiglu_ffn": True}),
+        ("Dinov2WithRegistersModel", {"use_swiglu_ffn": True, "qkv_bias": False}),
+        ("DINOv3ViTModel", DINOV3 | {"num_register_tokens": 0, "rope_theta": 50.0}),
+        ("DINOv3ViTModel", DINOV3 | {"use_gated_mlp": True, "hidden_act": "silu"}),
+        ("DINOv3ViTModel", DINOV3 | {"query_bias": False, "value_bias": False}),
+        ("ResNetModel", STAGES | {"layer_type": "basic"}),
+        ("ResNetForImageClassification", STAGES),
+    ],
+)
+@pytest.mark.parametrize("saved", ["whole", "by torch"])
+def test_a_transformers_folder_that_timm_runs(tmp_path, class_name, settings, saved):
+    model = transformers_model(class_name, **settings)
+    model.save_pretrained(tmp_path)
+    if saved == "by torch":
+        (tmp_path / "model.safetensors").unlink()
+        torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    for size in ((32, 32), (16, 48)):
+        images = torch.randn(2, 3, *size)
+        expected = getattr(model, "resnet", model)(images).pooler_output.flatten(1)
+        loaded = mte.load_backbone(tmp_path, image_size=size)
+        assert_close(loaded(images), expected, 1e-5 * max(1, expected.abs().max().item()))
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"model_type": "dinov3_convnext"}, "timm:convnext_tiny.dinov3_lvd1689m"),
+        ({"model_type": "dinov3_vit", "layer_norm_eps": 1e-6}, "layer_norm_eps=1e-06"),
+        ({"model_type": "resnet", "downsample_in_bottleneck": True}, "downsample_in_bottleneck"),
+    ],
+)
+def test_what_timm_would_compute_differently_is_refused(tmp_path, config, cause):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(mte.UserError, match=cause):
+        mte.load_backbone(tmp_path)
+
+
+@pytest.mark.slow
+def test_offline_a_processor_is_absent_only_if_the_cache_knows_so(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    cache, commit = tmp_path / "models--owner--name", "a" * 40
+    transformers_model("Dinov2Model").save_pretrained(cache / "snapshots" / commit)
+    with pytest.raises(mte.UserError, match="Cannot reach the Hub for the preprocessor_config"):
+        mte.load_backbone(f"hf:owner/name@{commit}")
+    (cache / ".no_exist" / commit).mkdir(parents=True)
+    (cache / ".no_exist" / commit / "preprocessor_config.json").touch()
+    mte.load_backbone(f"hf:owner/name@{commit}")

@@ -124,3 +124,13 @@ def test_intermediate_maps_are_the_backbones():
     first, last = encoder.forward_intermediates(images, 2, norm=True, intermediates_only=True)
     assert first.shape == (2, 16, 2, 4)
     assert_close(last.flatten(2).mT, encoder.backbone.encode(images).patches)
+
+
+def test_a_path_may_start_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path / "home"))
+    small_encoder().save("~/lr#rate=1")
+    assert [path.name for path in tmp_path.glob("*/*")] == ["lr#rate=1"]
+    assert not (tmp_path / "~").exists()
+    assert mte.load_backbone("~/lr#rate=1#mean=0").preprocessing.mean == (0, 0, 0)

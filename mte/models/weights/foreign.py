@@ -18,7 +18,8 @@ from mte.position.selection import NONE
 from mte.position.table import sincos_table
 
 # Top-level names that are no part of a backbone, unless the architecture has them.
-_SPARE = ("head", "fc", "classifier", "mask_token", "masked_embed")
+_SPARE = ("head", "fc", "classifier", "mask_token", "masked_embed", "local_cls_norm")
+EDITION = 2  # of the loader's assumptions; as a run's `Origin.edition`
 
 
 @dataclass
@@ -26,7 +27,10 @@ class Loading:
     """One MODEL on its way in."""
 
     source: str  # as the user gave it
-    antialias: bool | None = None  # how `pos_embed` is resized; None: as is usual in its layout
+    size: Size | None = None  # at which it will be used, if that was asked for
+    edition: int = EDITION  # an earlier one repeats what was assumed then, for a run to continue
+    applied: set[str] = field(default_factory=set)  # options in force that no spec will show
+    antialias: bool | None = None  # how `pos_embed` is resized; None: as timm does, which is True
     notes: list[str] = field(default_factory=list)  # what was chosen on the user's behalf
 
 
@@ -37,7 +41,6 @@ def foreign_encoder(
     preprocessing: Preprocessing,
     loading: Loading,
     *,
-    antialias: bool,  # what is usual in this layout
     spare: Iterable[str] = (),
 ) -> Encoder:
     tensors, position = dict(tensors), {}
@@ -47,8 +50,9 @@ def foreign_encoder(
         config = config.model_copy(update={"position": (scheme,)})
         if scheme != NONE:
             tensors[f"position.{scheme}.table"] = table
-            antialias = antialias if loading.antialias is None else loading.antialias
+            antialias = loading.antialias is not False
             position = {scheme: {"antialias": antialias}}
+            loading.applied.add("antialias")
     spec = BackboneSpec(
         backbone=config, position=position, image_size=image_size, channels=preprocessing.channels
     )

@@ -6,18 +6,28 @@ from pathlib import Path
 from typing import Any
 
 import timm
+import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor
 
 from mte.backbones.config import VIT, BackboneConfig
 from mte.backbones.sizes import as_size
-from mte.backbones.timm_models import plain_vit_keys
+from mte.backbones.timm_models import create_timm_model, plain_vit_keys
 from mte.core.backbone import Size
 from mte.core.config import parse_config
 from mte.core.errors import UserError
 from mte.core.preprocessing import Preprocessing
 from mte.models.encoder import Encoder
 from mte.models.weights.checkpoint import FoundBackbone, find_backbone
+from mte.models.weights.dino_layouts import (
+    DINOV2_EPS,
+    DINOV3_EPS,
+    dinov2_twin,
+    dinov3_heads,
+    dinov3_twin,
+    is_dinov3,
+    is_swiglu_dinov2,
+)
 from mte.models.weights.files import read_weights_file
 from mte.models.weights.foreign import Loading, foreign_encoder
 from mte.models.weights.from_timm import preprocessing_of, timm_encoder
@@ -32,7 +42,9 @@ from mte.models.weights.vit_layout import (
     with_whole_table,
 )
 
-_USUAL_SIZE = (224, 224)
+_USUAL_SIZE, _DINOV3_SIZE = (224, 224), (256, 256)
+_DINOV2_TABLE = (518, 518)  # of its releases, which trained at this size only briefly
+_DINOV2_HEAD_WIDTH = 64  # in all its releases
 # Width and heads behind the `--arch` names of DINO and iBOT. MoCo v3 means others by them.
 _DINO_ARCHS = {
     "vit_tiny": (192, 3),
@@ -53,13 +65,38 @@ def import_file(
     vit_tensors = with_timm_names(checkpoint.tensors)
     if any(name.startswith("position.") or "embeddings.cls_token" in name for name in vit_tensors):
         raise UserError(f"{path} cannot be read without its config.json. Give their folder.")
-    loading.antialias = bool(options.antialias)
+    # DINOv2's release with registers antialiases, and so does timm. DINO and the rest do not.
+    usual = "reg_token" in vit_tensors and loading.edition > 1
+    loading.antialias = usual if options.antialias is None else options.antialias
     if checkpoint.network:
         loading.notes.append(f"took the {checkpoint.network}")
     if checkpoint.left_out:
         loading.notes.append(f"left out {len(checkpoint.left_out)} tensors beside the backbone")
-    if not options.mean and "." not in stated.get("name", ""):
-        loading.notes.append("assumed ImageNet's mean and std")
+    unstated = [key for key in ("mean", "std") if not getattr(options, key)]
+    if unstated and "." not in stated.get("name", ""):
+        loading.notes.append("assumed ImageNet's " + " and ".join(unstated))
+    encoder = _recognised(checkpoint, vit_tensors, stated, size, options, loading)
+    if options.antialias is None and "antialias" in loading.applied:
+        loading.notes.insert(0, f"assumed #antialias={str(usual).lower()}")
+    return encoder
+
+
+def _recognised(
+    checkpoint: FoundBackbone,
+    vit_tensors: dict[str, Tensor],
+    stated: Mapping[str, Any],
+    size: Size | None,
+    options: ModelOptions,
+    loading: Loading,
+) -> Encoder:
+    path = loading.source
+    if is_dinov3(vit_tensors) or is_swiglu_dinov2(vit_tensors):
+        return _dino(vit_tensors, stated, size, options, loading)
+    if "downsample_layers.0.0.weight" in checkpoint.tensors:
+        raise UserError(
+            f"{path} is a ConvNeXt in its authors' layout, which is not read. Give timm's copy, "
+            "as timm:convnext_tiny.dinov3_lvd1689m for DINOv3's or timm:convnext_tiny.fb_in1k."
+        )
     if stated.get("name", VIT) != VIT:
         return _named(checkpoint.tensors, stated, size, options, loading)
     if is_vit(vit_tensors):
@@ -82,6 +119,11 @@ def _vit(
 ) -> Encoder:
     source = loading.source
     tensors = checkpoint.tensors
+    if "pos_embed" not in tensors:
+        raise UserError(
+            f"{source} holds a ViT without pos_embed, so its positions are unknown. If it is one "
+            "of timm's architectures, add its name, as in #name=vit_small_patch16_dinov3."
+        )
     keys = vit_keys(tensors) | {"pool": "cls" if "cls_token" in tensors else "mean"}
     dim, heads = _DINO_ARCHS.get(str(checkpoint.dino_arch), (None, None))
     keys["heads"] = heads if dim == keys["dim"] else None
@@ -92,16 +134,55 @@ def _vit(
             f"attention heads it has. Give the number, as {source}#heads=N. At width 384, DINO, "
             "iBOT and MoBY have 6 and MoCo v3 has 12; at width 768 all have 12."
         )
-    if "pos_embed" not in tensors:
-        raise UserError(
-            f"{source} holds a ViT without pos_embed, so its positions are unknown. "
-            "If it is one of timm's architectures, add #name=NAME."
-        )
     config = parse_config(BackboneConfig, keys, source)
     size = size or square_size(tensors, config.patch_size, source)
     tensors = with_whole_table(tensors, size, config.patch_size)
-    preprocessing = _preprocessing(tensors, size, options, source)
-    return foreign_encoder(config, tensors, size, preprocessing, loading, antialias=False)
+    preprocessing = _preprocessing(tensors, size, options, loading)
+    return foreign_encoder(config, tensors, size, preprocessing, loading)
+
+
+def _dino(
+    tensors: dict[str, Tensor],
+    stated: Mapping[str, Any],
+    size: Size | None,
+    options: ModelOptions,
+    loading: Loading,
+) -> Encoder:
+    """DINOv3, or DINOv2 with SwiGLU. The tensors give the shape, which a name may only confirm."""
+    source, name, arguments = loading.source, stated.get("name", VIT), stated.get("args", {})
+    # A recipe that names a timm model holds the defaults of the ViT's keys, which mean nothing.
+    keys = stated if name == VIT else options.backbone_keys()
+    dim, *_, patch = tensors["patch_embed.proj.weight"].shape
+    if is_dinov3(tensors):
+        family, heads, eps = "dinov3", dinov3_heads(tensors, source), DINOV3_EPS
+        twin, size = dinov3_twin(tensors, heads), size or _DINOV3_SIZE
+        if keys.get("pool") == "mean":
+            twin.arguments["global_pool"] = "avg"
+    else:
+        family, eps = "dinov2", DINOV2_EPS
+        heads = keys.get("heads") or arguments.get("num_heads")
+        if heads is None:
+            heads = max(dim // _DINOV2_HEAD_WIDTH, 1)
+            loading.notes.append(f"assumed #heads={heads}")
+        twin, size = dinov2_twin(tensors, heads), size or square_size(tensors, patch, source)
+    pool = "cls" if twin.arguments.get("global_pool", "token") == "token" else "mean"
+    for key, has in {"heads": heads, "norm_eps": eps, "pool": pool}.items():
+        if keys.get(key, has) != has:
+            raise UserError(f"{source} is a {family} with {key}={has}. Remove {key}={keys[key]}.")
+        loading.applied.add(key)
+    preprocessing = _preprocessing(tensors, size, options, loading)
+    if name != VIT:
+        with torch.device("meta"):
+            named, _ = create_timm_model(BackboneConfig(name=name, args=arguments), size, 3)
+        if family not in name or named.num_features != dim:
+            raise UserError(f"{source} is a {family} of width {dim}, not '{name}'. Drop the name.")
+        if "." in name:  # a tag names one set of weights, and so their preprocessing
+            update = {"image_size": size}
+            preprocessing = preprocessing_of(named.pretrained_cfg).model_copy(update=update)
+        loading.applied.add("name")
+    loading.notes.append(f"read as a {family} with LayerNorm eps {eps:g}")
+    twin.arguments.update(arguments)
+    return twin.encoder(size, preprocessing, loading)
 
 
 def _named(
@@ -124,23 +205,32 @@ def _named(
     if card and "." in name:  # a tag names one set of weights, and so their preprocessing
         preprocessing = preprocessing_of(card.to_dict()).model_copy(update={"image_size": size})
     else:
-        preprocessing = _preprocessing(tensors, size, options, source, card and card.first_conv)
+        preprocessing = _preprocessing(tensors, size, options, loading, card and card.first_conv)
     return timm_encoder(name, arguments, tensors, size, preprocessing, loading)
 
 
 def _preprocessing(
-    tensors: Mapping[str, Tensor], size: Size, options: ModelOptions, source: str, first: Any = None
+    tensors: Mapping[str, Tensor],
+    size: Size,
+    options: ModelOptions,
+    loading: Loading,
+    first: Any = None,
 ) -> Preprocessing:
     """DINO, iBOT, MoCo v3 and MoBY all normalise with ImageNet's statistics."""
     layers = (first, "patch_embed.proj", "patch_embed.proj.0")
     filters = (tensors.get(f"{layer}.weight") for layer in layers)
     channels = next((f.shape[1] for f in filters if f is not None and f.ndim == 4), 3)
+    is_dinov2 = size == _DINOV2_TABLE and "blocks.0.ls1.gamma" in tensors
+    if is_dinov2 and not options.size and loading.edition > 1:
+        size = _USUAL_SIZE
+        if loading.size is None:
+            loading.notes.append("assumed DINOv2's evaluation size")
     if channels == 3:
         return Preprocessing(image_size=size, mean=IMAGENET_DEFAULT_MEAN, std=IMAGENET_DEFAULT_STD)
     if not (options.mean and options.std):
         raise UserError(
-            f"{source} takes {channels}-channel images, and tensors cannot tell how those were "
-            "normalised. Add #mean=… and #std=…, each with one value or one for every channel."
+            f"{loading.source} takes {channels}-channel images, and tensors cannot tell how those "
+            "were normalised. Add #mean=… and #std=…, each with one value or one for every channel."
         )
     # The loader lays the options over these.
     return Preprocessing(image_size=size, mean=(0.0,) * channels, std=(1.0,) * channels)

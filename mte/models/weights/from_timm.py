@@ -78,9 +78,7 @@ def timm_encoder(
         tensors = with_timm_stages(tensors)
     classifiers = [card.classifier] if isinstance(card.classifier, str) else card.classifier or ()
     spare = [classifier.partition(".")[0] for classifier in classifiers]
-    return foreign_encoder(
-        config, tensors, image_size, preprocessing, loading, antialias=True, spare=spare
-    )
+    return foreign_encoder(config, tensors, image_size, preprocessing, loading, spare=spare)
 
 
 def preprocessing_of(card: Mapping[str, Any]) -> Preprocessing:

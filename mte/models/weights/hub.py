@@ -3,11 +3,13 @@
 import re
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from mte.core.errors import UserError
 from mte.models.weights.files import WEIGHTS_NAMES, shard_names
+
+_PROCESSOR = "preprocessor_config.json"
 
 
 def download_config(repository: str) -> Path:
@@ -21,20 +23,31 @@ def download_config(repository: str) -> Path:
         raise download_error(f"hf:{repository}", error) from None
 
 
-def download_weights(repository: str, folder: Path) -> None:
-    """Add the weights and the image processor's settings to `folder`."""
+def download_weights(repository: str, folder: Path, with_processor: bool) -> None:
+    """Add the weights, and perhaps the image processor's settings, to `folder`."""
+    # The folder is named after its commit, so all files come from the same one.
+    owner_and_name, commit = repository.partition("@")[0], folder.name
 
     def fetch(name: str) -> bool:
         try:
-            # The folder is named after its commit, so all files come from the same one.
-            hf_hub_download(repository.partition("@")[0], name, revision=folder.name)
+            hf_hub_download(owner_and_name, name, revision=commit)
+        except LocalEntryNotFoundError:  # offline, so only the cache can say that there is none
+            known = try_to_load_from_cache(owner_and_name, name, revision=commit)
+            if name == _PROCESSOR and known is not _CACHED_NO_EXIST:
+                raise UserError(
+                    f"Cannot reach the Hub for the {name} of hf:{repository}, which says how "
+                    "images are normalised, and it is not in the cache. Load the model once with "
+                    "a connection and without HF_HUB_OFFLINE."
+                ) from None
+            return False
         except EntryNotFoundError:
             return False
         except Exception as error:
             raise download_error(f"hf:{repository}", error) from None
         return True
 
-    fetch("preprocessor_config.json")
+    if with_processor:
+        fetch(_PROCESSOR)
     weights = next((name for name in WEIGHTS_NAMES if fetch(name)), None)
     if weights is None or not all(fetch(shard) for shard in shard_names(folder / weights)):
         raise UserError(

@@ -63,7 +63,9 @@ def parse_size(size: int | str | Size) -> Size:
 def split_options(model: str) -> tuple[str, ModelOptions]:
     """Where the weights are, and the options. A `#` in the name of an existing path stays."""
     location, settings = model, list[str]()
-    while not os.path.exists(location) and (last := re.fullmatch(r"(.+)#(\w+=[^#]*)", location)):
+    while last := re.fullmatch(r"(.+)#(\w+=[^#]*)", location):
+        if os.path.exists(os.path.expanduser(location)):
+            break
         location = last[1]
         settings.insert(0, last[2])
     try:

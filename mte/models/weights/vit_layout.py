@@ -34,16 +34,20 @@ def vit_keys(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     hidden, dim = tensors[_FIRST_MLP].shape
     first = next(name for name in _STEMS if name in tensors)
     halvings = sum(bool(re.fullmatch(r"patch_embed\.proj\.\d+\.running_mean", n)) for n in tensors)
-    blocks = (re.match(r"blocks\.(\d+)\.", name) for name in tensors)
     return {
         "stem": _STEMS[first],
         "patch_size": 2**halvings if _STEMS[first] == "conv" else tensors[first].shape[-1],
         "dim": dim,
-        "depth": 1 + max(int(block[1]) for block in blocks if block),
+        "depth": block_count(tensors),
         "mlp_ratio": mlp_ratio(hidden, dim),
         "registers": tensors["reg_token"].shape[1] if "reg_token" in tensors else 0,
         "layer_scale": 1.0 if "blocks.0.ls1.gamma" in tensors else None,
     }
+
+
+def block_count(tensors: Mapping[str, Tensor]) -> int:
+    blocks = (re.match(r"blocks\.(\d+)\.", name) for name in tensors)
+    return 1 + max(int(block[1]) for block in blocks if block)
 
 
 def mlp_ratio(hidden: int, dim: int) -> float:
