@@ -11,6 +11,7 @@ from pydantic import (
     model_validator,
 )
 
+from mte.backbones.config import ModelSetting
 from mte.core.batch import BatchSplit
 from mte.core.config import CommaSeparated, Config, Operational, Share
 from mte.core.errors import UserError
@@ -80,7 +81,7 @@ class OptimizerConfig(Config):
 class TeacherConfig(Config):
     momentum: Share = 0.996
     final_momentum: Share = 1.0
-    weights: str | None = None  # a MODEL, for an objective whose teacher is frozen
+    weights: ModelSetting = None  # for an objective whose teacher is frozen
     size: PositiveInt | None = None  # at which that teacher sees the views; None: its own
 
 

@@ -1,27 +1,31 @@
 """A recipe: every component's config, composed from YAML files and overrides."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from glob import glob
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PrivateAttr
 
-from mte.backbones.config import VIT, BackboneConfig
+from mte.backbones.config import VIT, BackboneConfig, Model
 from mte.backbones.timm_adapter import TimmBackbone
-from mte.core.backbone import Backbone
+from mte.core.backbone import Backbone, Size
 from mte.core.config import Config, Operational, flatten, parse_config
 from mte.core.errors import UserError
 from mte.core.identity import Identity
 from mte.core.overrides import Overrides, merge, parse_overrides
 from mte.core.plugins import find_component
 from mte.core.position import PositionScheme
+from mte.core.preprocessing import Preprocessing
 from mte.data.config import DataConfig
 from mte.data.views.config import ViewsConfig
 from mte.engine.config import OptimizerConfig, TeacherConfig, TrainConfig
 from mte.engine.run.folder import MANIFEST
 from mte.evaluation.monitor import MonitorConfig
+from mte.models.encoder import Encoder
+from mte.models.loading import load_backbone, starting_backbone
 from mte.multitoken.config import MultiTokenConfig
 from mte.objectives import find_objective, objective_class
 from mte.position.selection import SCHEMES
@@ -68,6 +72,21 @@ class Recipe(Config):
         decided._undecided = tuple(other for other in self._undecided if other != key)
         decided._stated_views = stated if name == "views" else self._stated_views
         return decided
+
+    def starting_weights(
+        self,
+        image_size: Size | None,
+        channels: Callable[[Preprocessing], int] = attrgetter("channels"),
+    ) -> Encoder:
+        """`backbone.weights`, as `starting_backbone` gives them."""
+        edition = self._origin.edition
+        return starting_backbone(
+            self.backbone, self.position, image_size, channels, self.seed, edition
+        )
+
+    def load(self, model: Model, image_size: int | None = None) -> Encoder:
+        """A MODEL, read as it was when this recipe's folder was begun."""
+        return load_backbone(model, image_size=image_size, edition=self._origin.edition)
 
     def mte_for(self, backbone: Backbone) -> MultiTokenConfig:
         """The `mte` section with the parts that this backbone really gets."""

@@ -17,7 +17,9 @@ def fashion():
 
 
 def watch(train, val, preprocessing, device, **keys):
-    return KnnMonitor(watched_images(train, val, MonitorConfig(**keys), device, 0), preprocessing, device)
+    return KnnMonitor(
+        watched_images(train, val, MonitorConfig(**keys), device, 0), preprocessing, device
+    )
 
 
 def test_without_limits_it_equals_the_evaluator_at_every_call(

@@ -28,13 +28,22 @@ def test_the_plain_example_has_the_loss_of_our_loop():
     shape = BackboneConfig(patch_size=7, dim=DIM, depth=2, heads=2, mlp_ratio=2)
     learner = build_learner(
         build_backbone(BackboneSpec(backbone=shape, image_size=(28, 28), channels=1)),
-        {"name": "dino", "hidden_dim": 96, "bottleneck_dim": 32, "layers": 2, "prototypes": PROTOTYPES},
+        {
+            "name": "dino",
+            "hidden_dim": 96,
+            "bottleneck_dim": 32,
+            "layers": 2,
+            "prototypes": PROTOTYPES,
+        },
         MultiTokenConfig(cls_tokens=2, pooled_tokens=4),
         image_size=(28, 28),
         classes=None,
         seed=0,
     )
-    for ours, (tokens, heads) in ((learner.student, example.student), (learner.teacher, example.teacher)):
+    for ours, (tokens, heads) in (
+        (learner.student, example.student),
+        (learner.teacher, example.teacher),
+    ):
         tensors = tokens.backbone.model.state_dict()
         tensors["position.learned.table"] = tensors.pop("pos_embed")
         ours.backbone.load_state_dict(tensors)
@@ -42,7 +51,9 @@ def test_the_plain_example_has_the_loss_of_our_loop():
         for name, head in ours.heads.items():
             each = [copy.state_dict() for copy in heads[name]]
             stacked = {key: torch.stack([one[key] for one in each]) for key in each[0]}
-            head.load_state_dict({k.replace("prototypes", "prototypes.weight"): v for k, v in stacked.items()})
+            head.load_state_dict(
+                {k.replace("prototypes", "prototypes.weight"): v for k, v in stacked.items()}
+            )
 
     for step in range(2):  # the second has a centre
         expected = learner.student(mte.Batch(views, None, None, step, range(6)), 0.0)
@@ -70,7 +81,9 @@ def test_it_leaves_the_model_as_it_was_and_survives_a_copy_autocast_and_ddp(name
         for _ in range(2):  # DDP objects in the second step to a parameter without a gradient
             with torch.autocast("cpu", torch.bfloat16):
                 outputs = parallel(images)
-            wrapped.loss(lambda aim, x: (x - aim.flip(0)).square().mean(), outputs, outputs).backward()
+            wrapped.loss(
+                lambda aim, x: (x - aim.flip(0)).square().mean(), outputs, outputs
+            ).backward()
     finally:
         dist.destroy_process_group()
     assert all(parameter.grad.isfinite().all() for parameter in student.parameters())

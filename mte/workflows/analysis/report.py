@@ -17,7 +17,6 @@ from mte.evaluation.features import Features
 from mte.evaluation.scores import paired_difference, percentage
 from mte.learner.health import feature_health
 from mte.models.building import build_backbone
-from mte.models.loading import starting_backbone
 from mte.report.content import RunContent
 from mte.report.page import MARK, render_page
 from mte.report.style import COLOURS
@@ -138,9 +137,7 @@ def _starting_weights(run: StoredRun, seen: SampledRun) -> Backbone:
         return build_backbone(spec, recipe.seed)
     if weights.startswith(("hf:", "timm:")):
         raise UserError(f"A report does not fetch {weights}.")
-    return starting_backbone(
-        recipe.backbone, recipe.position, spec.image_size, lambda _: spec.channels, recipe.seed
-    ).backbone
+    return recipe.starting_weights(spec.image_size, lambda _: spec.channels).backbone
 
 
 def _compare(content: RunContent, seen: SampledRun, at_start: tuple[Features, Features]) -> None:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from mte.backbones.config import Model
 from mte.core.files import staged
 from mte.core.messages import called_by_user
 from mte.core.overrides import Overrides, configure
@@ -28,7 +29,7 @@ _VALUES_PER_ROW_GROUP = 2**24
 
 @called_by_user()
 def embed(
-    model: str | os.PathLike[str],
+    model: Model,
     source: Any,
     overrides: Overrides = (),
     *,

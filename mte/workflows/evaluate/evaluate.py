@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from mte.backbones.config import Model, model_name
 from mte.backbones.sizes import show_size
 from mte.core.collectives import process_index
 from mte.core.config import parse_config
@@ -59,13 +60,13 @@ class _Evaluated:
 @called_by_user()
 def evaluate(
     protocol: str,
-    model: str | os.PathLike[str],
+    model: Model,
     overrides: Overrides = (),
     *,
     train: Any,
     test: Any = None,
     image_size: int | tuple[int, int] | None = None,
-    baseline: str | os.PathLike[str] | None = None,
+    baseline: Model | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Score MODEL by `knn`, `linear`, `finetune` or `segment`, and return what `--json` prints.
@@ -78,8 +79,8 @@ def evaluate(
     if protocol != "finetune" and root is not None:
         origin = Origin.stored_in(root / results.RESULTS)
     config = _read_config(protocol, overrides, origin)
-    names = [os.fspath(name) for name in (model, baseline) if name is not None]
-    if PIXELS in names and protocol in ("finetune", "segment"):
+    models = [each for each in (model, baseline) if each is not None]
+    if PIXELS in map(model_name, models) and protocol in ("finetune", "segment"):
         raise UserError(
             f"`pixels` has no weights to tune and no patches, so `{protocol}` cannot take it. For "
             "a model that has learnt nothing, write random: before a MODEL."
@@ -88,9 +89,15 @@ def evaluate(
     task = _open_task(train, test, config)
     encoders = [
         load_for_images(
-            name, task.train, config.data, image_size, seed=config.seed, estimate_range=True
+            each,
+            task.train,
+            config.data,
+            image_size,
+            seed=config.seed,
+            estimate_range=True,
+            edition=origin.edition,
         )
-        for name in names
+        for each in models
     ]
     digests = dict(zip(("MODEL", "--baseline"), map(Encoder.digest, encoders), strict=False))
     # A fine-tuning run's own folder also guards its recipe.

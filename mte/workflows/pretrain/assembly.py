@@ -1,4 +1,4 @@
-"""Builds all that a recipe describes, and refuses what cannot work. Writes nothing."""
+"""Builds all that a recipe describes. Writes nothing."""
 
 import logging
 import os
@@ -20,14 +20,18 @@ from mte.engine.parallel.launch import Processes
 from mte.engine.run.folder import read_manifest
 from mte.engine.run.trackers import check_trackers
 from mte.evaluation.monitor import KnnMonitor, watched_images
-from mte.learner.learner import ObjectiveLearner, build_learner, check_pairing
+from mte.learner.learner import ObjectiveLearner, build_learner
 from mte.learner.teachers import FrozenTeacher
 from mte.models.building import BackboneSpec, build_backbone
 from mte.models.encoder import Encoder, resize_encoder
-from mte.models.loading import load_backbone, starting_backbone
-from mte.multitoken.readout import MultiTokenReadout
 from mte.objectives import find_objective
 from mte.recipe.loading import Recipe
+from mte.workflows.pretrain.checks import (
+    check_backbone,
+    check_batch,
+    check_objective,
+    warn_of_idle_keys,
+)
 from mte.workflows.pretrain.choices import decide
 from mte.workflows.pretrain.start_from import EarlierRun
 
@@ -62,11 +66,11 @@ def assemble(
     `out` is the folder that may hold this run already. The result's recipe has no `auto` left.
     """
     if recipe.undecided:
-        _check_objective(recipe)
+        check_objective(recipe)
         source = _training_source(recipe) if source is None else source
         recipe = decide(recipe, source, processes, read_manifest(out)["identity"])
     split = split_batch(recipe.train, processes.count)
-    _check_objective(recipe)
+    check_objective(recipe)
     check_trackers(recipe.train.trackers)
     earlier = None if recipe.train.start_from is None else EarlierRun(recipe.train.start_from)
     draft = None
@@ -82,13 +86,13 @@ def assemble(
             start = start.replace(
                 preprocessing=fit_preprocessing(source, recipe.data, size, inherited)
             )
-    _check_backbone(recipe, start.backbone)
+    check_backbone(recipe, start.backbone)
     classes = None if source.classes is None else len(source.classes)
     teacher = _frozen_teacher(recipe)
     learner = _new_learner(recipe, start, teacher, classes, len(source))
     if earlier is not None:
         earlier.hand_over(learner, start.spec)
-    _check_batch(learner, split)
+    check_batch(learner, split)
     if warning := variance_warning(recipe.views, start.preprocessing, source):
         logger.warning(warning)
 
@@ -125,7 +129,7 @@ def learner_without_data(recipe: Recipe) -> tuple[ObjectiveLearner, int]:
     """A learner to size up before `data.train` is known, and its number of channels."""
     if recipe.undecided:
         raise UserError("This recipe chooses settings from the images. Add data.train=FOLDER.")
-    _check_objective(recipe)
+    check_objective(recipe)
     size = recipe.views.image_size
     if recipe.backbone.weights is None:
         plain = Preprocessing(image_size=size, mean=(0,) * 3, std=(1,) * 3)
@@ -133,37 +137,14 @@ def learner_without_data(recipe: Recipe) -> tuple[ObjectiveLearner, int]:
             _new_backbone(recipe, _USUAL_CHANNELS), _spec(recipe, _USUAL_CHANNELS), plain
         )
     else:
-        start = starting_backbone(
-            recipe.backbone, recipe.position, size, lambda own: own.channels, recipe.seed
-        )
+        start = recipe.starting_weights(size)
     learner = _new_learner(recipe, start, _frozen_teacher(recipe), _USUAL_CLASSES)
     return learner, start.preprocessing.channels
 
 
-def describe_mte(learner: ObjectiveLearner) -> str:
-    """The parts that the run really has."""
-    readout = learner.student.readout
-    if not isinstance(readout, MultiTokenReadout):
-        return "without MTE"
-    pooled = f"{readout.count - readout.cls_count} pooled tokens"
-    if readout.cls_count:
-        return f"with MTE ({readout.cls_count} auxiliary CLS tokens and {pooled})"
-    return f"with MTE ({pooled} only, and no auxiliary CLS tokens)"
-
-
-def _warn_of_idle_keys(recipe: Recipe, backbone: Backbone) -> None:
-    mte, keys = recipe.mte, ("cls_tokens", "cls_entry", "mask", "ten", "ten_mlp_ratio")
-    stated = mte.model_dump(include=set(keys), exclude_unset=True)
-    if mte.enabled and mte.cls_tokens and not recipe.mte_for(backbone).cls_tokens and stated:
-        logger.warning(
-            "This backbone takes no auxiliary CLS tokens, so MTE has only pooled tokens, and these "
-            f"keys have no effect: {', '.join(f'mte.{key}' for key in stated)}."
-        )
-
-
 def _new_backbone(recipe: Recipe, channels: int) -> Backbone:
     backbone = build_backbone(_spec(recipe, channels), recipe.seed)
-    _check_backbone(recipe, backbone)
+    check_backbone(recipe, backbone)
     return backbone
 
 
@@ -174,7 +155,7 @@ def _new_learner(
     classes: int | None,
     images: int | None = None,
 ) -> ObjectiveLearner:
-    _warn_of_idle_keys(recipe, start.backbone)
+    warn_of_idle_keys(recipe, start.backbone)
     frozen = None
     if teacher is not None:
         frozen = FrozenTeacher(teacher.backbone, teacher.preprocessing, start.preprocessing)
@@ -227,47 +208,15 @@ def _starting_encoder(recipe: Recipe, source: Source, draft: Backbone | None) ->
         fitted.append(fit_preprocessing(source, recipe.data, size, inherited))
         return fitted[-1].channels
 
-    loaded = starting_backbone(recipe.backbone, recipe.position, size, channels, recipe.seed)
+    loaded = recipe.starting_weights(size, channels)
     return Encoder(loaded.backbone, loaded.spec, fitted[-1])
-
-
-def _check_objective(recipe: Recipe) -> None:
-    objective, name = find_objective(recipe.objective)[0], recipe.objective["name"]
-    objective.check_views(recipe.views.global_count, recipe.views.local_count)
-    if objective.teacher_is_frozen and recipe.teacher.weights is None:
-        raise UserError(f"'{name}' learns from a frozen teacher. Add teacher.weights=MODEL.")
-    if not objective.teacher_is_frozen and (recipe.teacher.weights or recipe.teacher.size):
-        raise UserError(
-            f"'{name}' has no frozen teacher. Drop teacher.weights and teacher.size; to start from "
-            "weights, give backbone.weights."
-        )
 
 
 def _frozen_teacher(recipe: Recipe) -> Encoder | None:
     if recipe.teacher.weights is None:
         return None
-    teacher = load_backbone(recipe.teacher.weights, image_size=recipe.teacher.size)
+    teacher = recipe.load(recipe.teacher.weights, recipe.teacher.size)
     return resize_encoder(teacher, teacher.preprocessing.image_size)
-
-
-def _check_backbone(recipe: Recipe, backbone: Backbone) -> None:
-    check_pairing(find_objective(recipe.objective)[0], backbone)
-    sizes = {"views.size": recipe.views.image_size}
-    if recipe.views.local_count:
-        sizes["views.local_size"] = recipe.views.local_image_size
-    for key, size in sizes.items():
-        try:
-            backbone.grid(size)
-        except UserError as error:
-            raise UserError(f"{key}: {error}") from None
-
-
-def _check_batch(learner: ObjectiveLearner, split: BatchSplit) -> None:
-    if learner.couples_images() and split.per_device * split.processes < 2:
-        raise UserError(
-            "This run compares or normalises the images of a pass with each other, and a pass "
-            "would hold one. Raise train.batch_size and train.device_batch_size to at least 2."
-        )
 
 
 def _knn_monitor(
@@ -275,7 +224,9 @@ def _knn_monitor(
 ) -> KnnMonitor | None:
     val = None if recipe.data.val is None else open_source(recipe.data.val, recipe.data)
     sample = watched_images(source, val, recipe.monitor, device, recipe.data.workers)
-    return None if sample is None else KnnMonitor(sample, preprocessing, device, recipe.data.workers)
+    return (
+        None if sample is None else KnnMonitor(sample, preprocessing, device, recipe.data.workers)
+    )
 
 
 def _reuse_frozen_work(recipe: Recipe, learner: ObjectiveLearner, images: int) -> None:

@@ -17,7 +17,6 @@ from mte.data.survey import Survey
 from mte.engine.parallel.launch import Processes
 from mte.models.building import BackboneSpec, build_backbone
 from mte.models.encoder import Encoder
-from mte.models.loading import load_backbone, starting_backbone
 from mte.recipe.loading import Recipe
 
 logger = logging.getLogger(__name__)
@@ -134,15 +133,13 @@ class _Chooser:
     @cached_property
     def teacher(self) -> Encoder | None:
         weights = self.recipe.teacher.weights
-        return None if weights is None else load_backbone(weights)
+        return None if weights is None else self.recipe.load(weights)
 
     @cached_property
     def backbone(self) -> Backbone:
         config = self.recipe.backbone
         if config.weights is not None:
-            return starting_backbone(
-                config, self.recipe.position, None, lambda own: own.channels, 0
-            ).backbone
+            return self.recipe.starting_weights(None).backbone
         spec = BackboneSpec(backbone=config, position=self.recipe.position, image_size=(224, 224))
         return build_backbone(spec)
 

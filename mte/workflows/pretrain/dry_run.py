@@ -13,7 +13,8 @@ from mte.engine.precision import choose_precision
 from mte.engine.schedules import Schedules
 from mte.learner.learner import ObjectiveLearner
 from mte.recipe.loading import Recipe, recipe_values
-from mte.workflows.pretrain.assembly import assemble, describe_mte, learner_without_data
+from mte.workflows.pretrain.assembly import assemble, learner_without_data
+from mte.workflows.pretrain.checks import describe_mte
 from mte.workflows.pretrain.cost import flops_per_image, matrix_product_rate
 from mte.workflows.pretrain.record import run_folder
 

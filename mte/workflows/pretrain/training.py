@@ -21,7 +21,8 @@ from mte.engine.run.trackers import tracking
 from mte.learner.learner import ObjectiveLearner
 from mte.models.encoder import Encoder
 from mte.recipe.loading import Recipe, recipe_values
-from mte.workflows.pretrain.assembly import Assembly, assemble, describe_mte
+from mte.workflows.pretrain.assembly import Assembly, assemble
+from mte.workflows.pretrain.checks import describe_mte
 from mte.workflows.pretrain.record import run_folder
 from mte.workflows.pretrain.verdict import Verdict
 

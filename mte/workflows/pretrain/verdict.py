@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from mte.backbones.config import model_name
 from mte.core.collectives import process_index
 from mte.core.files import as_json, read_json, staged
 from mte.engine.parallel.launch import on_main
@@ -75,7 +76,7 @@ class Verdict:
             logger.warning(
                 f"The starting weights remain the best: k-NN {start:.1f}%, against at most "
                 f"{best:.1f}% after training (step {step}). Keep using "
-                f"{self._run.recipe.backbone.model_dump(mode='json')['weights']}, or try again "
+                f"{model_name(self._run.recipe.backbone.weights)}, or try again "
                 "with a lower optimizer.lr or more optimizer.frozen_blocks."
             )
         elif best > end:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from mte import __version__
+from mte.backbones.config import Model, model_name
 from mte.core.collectives import process_count
 from mte.core.errors import UserError
 from mte.core.identity import Identity
@@ -16,7 +17,6 @@ from mte.engine.parallel.launch import Processes, on_main, start_processes
 from mte.engine.precision import choose_precision
 from mte.engine.run.folder import read_manifest
 from mte.evaluation.analyses.robustness import check_conditions
-from mte.models.loading import load_backbone
 from mte.recipe.loading import Recipe
 from mte.workflows.pretrain.assembly import Assembly, assemble
 from mte.workflows.pretrain.record import ACCUMULATION, run_folder
@@ -36,7 +36,7 @@ class StudyRuns:
     data: StudyData
     folder: StudyFolder | None  # None in a dry run without one
     results: dict[str, dict[str, Any]] = field(default_factory=dict)  # of finished runs, by name
-    _digests: dict[str, str] = field(default_factory=dict)
+    _digests: dict[Model, str] = field(default_factory=dict)
 
     def recall(self, cell: Cell, seed: int) -> bool:
         """Take up the run's stored result, if it has one with the scores that are wanted."""
@@ -167,9 +167,9 @@ class StudyRuns:
             "teacher.weights": recipe.teacher.weights,
         }
         for key, model in models.items():
-            if model is not None and not model.startswith(("hf:", "timm:")):
+            if model is not None and not model_name(model).startswith(("hf:", "timm:")):
                 if model not in self._digests:
-                    self._digests[model] = load_backbone(model).digest()
+                    self._digests[model] = recipe.load(model).digest()
                 facts[key] = f"fingerprint {self._digests[model]}"
         return recipe.identity(facts | self.data.identity())
 

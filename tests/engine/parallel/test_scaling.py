@@ -1,6 +1,5 @@
 """The same run on one process, on two under DDP and ZeRO 1 to 3, and on two machines."""
 
-from tests.engine import toy
 import json
 import shutil
 from contextlib import ExitStack
@@ -12,6 +11,7 @@ from accelerate.commands.launch import _validate_launch_command, launch_command_
 from safetensors.torch import load_file
 
 from mte.engine.run.checkpoints import list_checkpoints
+from tests.engine import toy
 from tests.engine.jobs import COMPARABLE, JOBS, LATER_OBJECTIVES, OBJECTIVES
 from tests.engine.launching import (
     PATIENCE,
@@ -29,7 +29,11 @@ pytestmark = pytest.mark.slow
 ZERO = ["zero1", "zero2", "zero3"]
 TOYS = ["toy clipped", "toy frozen", "toy skips"]
 COMPARED = [
-    *((launcher, job) for launcher in ("ddp", *ZERO) for job in (*OBJECTIVES, *LATER_OBJECTIVES, *TOYS)),
+    *(
+        (launcher, job)
+        for launcher in ("ddp", *ZERO)
+        for job in (*OBJECTIVES, *LATER_OBJECTIVES, *TOYS)
+    ),
     *((launcher, job) for launcher in ("ddp", "zero3") for job in ("batch norm", "recomputed")),
     ("zero3", "swin"),
     ("ddp", "toy lars"),

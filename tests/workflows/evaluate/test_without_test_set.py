@@ -42,8 +42,12 @@ def test_cross_validated_knn_is_scikit_learns(grouped, listed, model, tmp_path):
     assert embedded["labels"][120:].tolist() == [""] * 30
     features, labels = embedded["features"][:120], embedded["labels"][:120].astype(int)
     groups = np.array([f"p{index % 30}" for index in range(120)]) if grouped else None
-    splitter = (StratifiedGroupKFold if grouped else StratifiedKFold)(5, shuffle=True, random_state=0)
-    knn = KNeighborsClassifier(20, metric="cosine", weights=lambda distance: np.exp(-distance / 0.07))
+    splitter = (StratifiedGroupKFold if grouped else StratifiedKFold)(
+        5, shuffle=True, random_state=0
+    )
+    knn = KNeighborsClassifier(
+        20, metric="cosine", weights=lambda distance: np.exp(-distance / 0.07)
+    )
     expected = cross_val_predict(knn, features, labels, groups=groups, cv=splitter)
     assert [int(row["prediction"]) for row in rows(tmp_path / "predictions.csv")] == list(expected)
 
@@ -59,7 +63,8 @@ def test_a_group_is_never_learnt_from_when_it_is_tested(protocol, tmp_path):
             lines.append(f"{patient}_{number}.png,{patient % 3},{patient}")
     (tmp_path / "list.csv").write_text("\n".join(lines))
     leaky, sound = (
-        mte.evaluate(protocol, "pixels", keys, train=tmp_path / "list.csv")["top1"] for keys in ([], GROUPED)
+        mte.evaluate(protocol, "pixels", keys, train=tmp_path / "list.csv")["top1"]
+        for keys in ([], GROUPED)
     )
     assert leaky > 90
     assert sound < 60
@@ -67,14 +72,22 @@ def test_a_group_is_never_learnt_from_when_it_is_tested(protocol, tmp_path):
 
 def test_the_saved_probe_has_learnt_from_every_label(listed, model, tmp_path):
     for name, test in (("split", None), ("whole", listed)):
-        mte.evaluate("linear", model, ["train.steps=20"], train=listed, test=test, out=tmp_path / name)
+        mte.evaluate(
+            "linear", model, ["train.steps=20"], train=listed, test=test, out=tmp_path / name
+        )
     split, whole = (tmp_path / name / "classifier.safetensors" for name in ("split", "whole"))
     assert split.read_bytes() == whole.read_bytes()
 
 
-def test_fine_tuning_holds_out_whole_groups_and_warns_of_an_underfit(listed, model, tmp_path, caplog):
-    result = mte.evaluate("finetune", model, [*GROUPED, "train.steps=2"], train=listed, out=tmp_path)
-    tested = [int(row["path"].rpartition("/")[2][:-4]) for row in rows(tmp_path / "predictions.csv")]
+def test_fine_tuning_holds_out_whole_groups_and_warns_of_an_underfit(
+    listed, model, tmp_path, caplog
+):
+    result = mte.evaluate(
+        "finetune", model, [*GROUPED, "train.steps=2"], train=listed, out=tmp_path
+    )
+    tested = [
+        int(row["path"].rpartition("/")[2][:-4]) for row in rows(tmp_path / "predictions.csv")
+    ]
     assert len(tested) == 4 * len({index % 30 for index in tested}) == 120 - result["n_train"] == 24
     assert result["folds"] is None
     assert "has underfitted" in caplog.text
@@ -83,13 +96,17 @@ def test_fine_tuning_holds_out_whole_groups_and_warns_of_an_underfit(listed, mod
 def test_copies_among_the_test_images_are_counted_in_any_format(listed, mte_command, tmp_path):
     for index, label in ((0, "0"), (1, "1"), (140, "1")):
         (tmp_path / label).mkdir(exist_ok=True)
-        Image.open(listed.with_name(f"{index}.png")).save(tmp_path / label / f"{index}.jpg", quality=90)
+        Image.open(listed.with_name(f"{index}.png")).save(
+            tmp_path / label / f"{index}.jpg", quality=90
+        )
     out, err = mte_command("eval", "knn", "pixels", "--train", listed, "--test", tmp_path, "--json")
     assert out["overlap"] == 2
     assert "2 of the 3 test images are also training images" in err
 
 
-def test_the_verdict_says_that_the_sizes_differ(colours, model, make_encoder, mte_command, tmp_path):
+def test_the_verdict_says_that_the_sizes_differ(
+    colours, model, make_encoder, mte_command, tmp_path
+):
     make_encoder(size=32).save(tmp_path)
     command = ["eval", "knn", model, "--baseline", tmp_path, "--train", colours["train"]]
     assert "but at 16 pixels against 32. Add --image-size 16" in mte_command(*command)[0]

@@ -30,7 +30,11 @@ class Script:
 
     def __init__(self, monkeypatch, scores):
         self.scores, self.seen = scores, []
-        monkeypatch.setattr(KnnMonitor, "hits", lambda _, backbone, *size: torch.arange(100) < (0 if size else self.score(backbone)))
+        monkeypatch.setattr(
+            KnnMonitor,
+            "hits",
+            lambda _, backbone, *size: torch.arange(100) < (0 if size else self.score(backbone)),
+        )
 
     def score(self, backbone):
         mark = backbone.norm.weight.tolist()

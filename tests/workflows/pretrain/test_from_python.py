@@ -1,5 +1,6 @@
 """A user's own transform, classes, trackers and earlier run."""
 
+import copy
 import json
 import random
 import signal
@@ -8,6 +9,7 @@ import sys
 
 import numpy as np
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from lightly.transforms import DINOTransform
@@ -138,7 +140,9 @@ def test_a_script_sees_progress_unless_it_has_set_up_logging(set_up, quick, tmp_
 
 
 @pytest.mark.slow
-def test_trackers_get_the_recipe_and_a_continued_run_joins_itself(quick, records, tmp_path, monkeypatch):
+def test_trackers_get_the_recipe_and_a_continued_run_joins_itself(
+    quick, records, tmp_path, monkeypatch
+):
     store = (tmp_path / "mlruns").as_uri()
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
     offline |= {"MLFLOW_TRACKING_URI": store, "MLFLOW_ALLOW_FILE_STORE": "true"}
@@ -176,7 +180,9 @@ def test_a_run_starts_from_all_of_an_earlier_one(size, quick, tmp_path):
     keys = [*quick, *still, f"train.start_from={first}", f"views.size={size}"]
     mte.pretrain("tiny/ibot", keys, out=second)
 
-    before, after = (load_file(run / "checkpoints/step-00000003.safetensors") for run in (first, second))
+    before, after = (
+        load_file(run / "checkpoints/step-00000003.safetensors") for run in (first, second)
+    )
     for name in (name for name in before if name.startswith(("student", "teacher", "state"))):
         if size == 32 or "position" not in name:
             torch.testing.assert_close(after[name], before[name], rtol=0, atol=1e-7)
@@ -192,3 +198,23 @@ def test_a_backbone_without_auxiliary_cls_tokens_says_so(quick, caplog):
     assert "no effect" not in caplog.text
     mte.pretrain("tiny/byol", [*keys, "mte.cls_tokens=4"], dry_run=True)
     assert "no effect: mte.cls_tokens" in caplog.text
+
+
+def test_an_encoder_or_a_timm_model_stands_for_a_model(model, colours, quick, tmp_path):
+    encoder, resnet = mte.load_backbone(model), timm.create_model("test_resnet")
+    by_object, by_path = (
+        mte.evaluate("knn", m, baseline=resnet, **colours) for m in (encoder, model)
+    )
+    assert by_object | {"model": ""} == by_path | {"model": ""}
+    assert mte.embed(resnet, colours["test"])["features"].shape == (9, resnet.num_features)
+    mte.export_backbone(encoder, format="timm", out=tmp_path / "exported")
+    mte.evaluate("finetune", resnet, ["train.steps=1"], image_size=32, **colours)
+
+    before = copy.deepcopy(resnet.state_dict())
+    keys = dict(key.split("=") for key in quick) | {
+        "backbone.weights": resnet,
+        "teacher.weights": encoder,
+    }
+    for _ in ("begun", "continued"):
+        assert mte.pretrain("tiny/distill", keys, out=tmp_path / "run")["finished"]
+    torch.testing.assert_close(resnet.state_dict(), before, rtol=0, atol=0)

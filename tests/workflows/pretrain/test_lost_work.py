@@ -35,7 +35,9 @@ def images(pictures, tmp_path):
 
 def test_a_hang_up_saves(quick, tmp_path):
     hang_up = after_step(2, lambda: signal.raise_signal(signal.SIGHUP))
-    assert not mte.pretrain("tiny/dino", [*quick, *LONG], out=tmp_path, callback=hang_up)["finished"]
+    assert not mte.pretrain("tiny/dino", [*quick, *LONG], out=tmp_path, callback=hang_up)[
+        "finished"
+    ]
     assert saved_step(tmp_path) == 3
 
 
@@ -64,7 +66,9 @@ def test_images_that_vanish_save_a_run_that_ends_as_an_unbroken_one(images, tmp_
 @pytest.mark.slow
 def test_a_killed_worker_saves(quick, tmp_path):
     others = set(psutil.Process().children())
-    kill = after_step(2, lambda: [child.kill() for child in set(psutil.Process().children()) - others])
+    kill = after_step(
+        2, lambda: [child.kill() for child in set(psutil.Process().children()) - others]
+    )
     with pytest.raises(mte.UserError, match=r"(?s)worker that reads images was killed.*is saved"):
         mte.pretrain("tiny/dino", [*quick, *LONG, "data.workers=1"], out=tmp_path, callback=kill)
     assert saved_step(tmp_path) >= 2
@@ -74,7 +78,12 @@ def test_a_mended_file_is_named_and_the_run_may_go_on(images, tmp_path):
     keys, run, file = [f"data.train={images}", *LONG], tmp_path / "run", images / "g/1.png"
     whole = file.read_bytes()
     file.write_bytes(whole[:99])
-    mte.pretrain("tiny/dino", keys, out=run, callback=after_step(2, lambda: signal.raise_signal(signal.SIGTERM)))
+    mte.pretrain(
+        "tiny/dino",
+        keys,
+        out=run,
+        callback=after_step(2, lambda: signal.raise_signal(signal.SIGTERM)),
+    )
     file.write_bytes(whole)
     with pytest.raises(mte.UserError, match=r"g/1\.png changed.*train\.accept_changed_data=true"):
         mte.pretrain("tiny/dino", keys, out=run)
@@ -88,11 +97,24 @@ def test_a_mended_file_is_named_and_the_run_may_go_on(images, tmp_path):
 
 def test_a_finished_run_scores_new_validation_images_afresh(quick, colours, tmp_path):
     def scores(out, val):
-        summary = mte.pretrain("tiny/byol", [*quick[1:], f"data.train={colours['test'] / 'red'}", "train.batch_size=3", f"data.val={val}"], out=tmp_path / out)
+        summary = mte.pretrain(
+            "tiny/byol",
+            [
+                *quick[1:],
+                f"data.train={colours['test'] / 'red'}",
+                "train.batch_size=3",
+                f"data.val={val}",
+            ],
+            out=tmp_path / out,
+        )
         return {key: value for key, value in summary.items() if key.startswith("knn")}
 
     first = scores("run", colours["train"])
-    assert scores("run", quick[0].partition("=")[2]) == scores("new", quick[0].partition("=")[2]) != first
+    assert (
+        scores("run", quick[0].partition("=")[2])
+        == scores("new", quick[0].partition("=")[2])
+        != first
+    )
 
 
 def test_readers_leave_a_runs_checkpoints_alone(quick, tmp_path):
@@ -104,8 +126,12 @@ def test_readers_leave_a_runs_checkpoints_alone(quick, tmp_path):
     assert sorted(os.listdir(tmp_path / "checkpoints")) == before
 
 
-def test_a_study_hears_a_signal_in_a_runs_last_step_and_keeps_accumulation(data, tmp_path, monkeypatch):
-    (file := tmp_path / "s.yaml").write_text("recipe: tiny/mocov3\nseeds: [0]\narms: {a: {}, b: {}}")
+def test_a_study_hears_a_signal_in_a_runs_last_step_and_keeps_accumulation(
+    data, tmp_path, monkeypatch
+):
+    (file := tmp_path / "s.yaml").write_text(
+        "recipe: tiny/mocov3\nseeds: [0]\narms: {a: {}, b: {}}"
+    )
     keys, out = data | {"train.steps": 1}, tmp_path / "out"
     with monkeypatch.context() as patch:
         patch.setattr(mte.Objective, "commit", lambda *_: signal.raise_signal(signal.SIGTERM))
@@ -120,7 +146,9 @@ def test_every_path_may_begin_with_a_tilde_and_is_stored_whole(images, tmp_path,
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(images)
     mte.pretrain("tiny/dino", ["data.train=r,~/images/g", "train.steps=1"], out="~/run")
-    assert read_yaml(tmp_path / "run/config.yaml")["data"]["train"] == [str(images / c) for c in "rg"]
+    assert read_yaml(tmp_path / "run/config.yaml")["data"]["train"] == [
+        str(images / c) for c in "rg"
+    ]
     mte.embed("~/run", "~/images", out="~/features.npz")
     mte.inspect("~/images", out="~/views.png")
     mte.export_backbone("~/run", format="timm", out="~/exported")
