@@ -61,7 +61,6 @@ def import_file(
 ) -> Encoder:
     """`stated` holds the `backbone` keys that the user gave."""
     checkpoint = find_backbone(read_weights_file(path), options.network, str(path))
-    size = as_size(options.size) if options.size else None
     vit_tensors = with_timm_names(checkpoint.tensors)
     if any(name.startswith("position.") or "embeddings.cls_token" in name for name in vit_tensors):
         raise UserError(f"{path} cannot be read without its config.json. Give their folder.")
@@ -75,7 +74,7 @@ def import_file(
     unstated = [key for key in ("mean", "std") if not getattr(options, key)]
     if unstated and "." not in stated.get("name", ""):
         loading.notes.append("assumed ImageNet's " + " and ".join(unstated))
-    encoder = _recognised(checkpoint, vit_tensors, stated, size, options, loading)
+    encoder = _recognised(checkpoint, vit_tensors, stated, options, loading)
     if options.antialias is None and "antialias" in loading.applied:
         loading.notes.insert(0, f"assumed #antialias={str(usual).lower()}")
     return encoder
@@ -85,25 +84,24 @@ def _recognised(
     checkpoint: FoundBackbone,
     vit_tensors: dict[str, Tensor],
     stated: Mapping[str, Any],
-    size: Size | None,
     options: ModelOptions,
     loading: Loading,
 ) -> Encoder:
     path = loading.source
     if is_dinov3(vit_tensors) or is_swiglu_dinov2(vit_tensors):
-        return _dino(vit_tensors, stated, size, options, loading)
+        return _dino(vit_tensors, stated, options, loading)
     if "downsample_layers.0.0.weight" in checkpoint.tensors:
         raise UserError(
             f"{path} is a ConvNeXt in its authors' layout, which is not read. Give timm's copy, "
             "as timm:convnext_tiny.dinov3_lvd1689m for DINOv3's or timm:convnext_tiny.fb_in1k."
         )
     if stated.get("name", VIT) != VIT:
-        return _named(checkpoint.tensors, stated, size, options, loading)
+        return _named(checkpoint.tensors, stated, options, loading)
     if is_vit(vit_tensors):
-        return _vit(replace(checkpoint, tensors=vit_tensors), stated, size, options, loading)
+        return _vit(replace(checkpoint, tensors=vit_tensors), stated, options, loading)
     if is_swin(checkpoint.tensors):
         keys = {"name": SWIN, "args": swin_arguments(checkpoint.tensors)}
-        return _named(checkpoint.tensors, keys, size, options, loading)
+        return _named(checkpoint.tensors, keys, options, loading)
     raise UserError(
         f"{path} holds neither a ViT nor a Swin: its tensors are {some(checkpoint.tensors)}. "
         f"If it is one of timm's architectures, name it, as in {path}#name=resnet50."
@@ -111,11 +109,7 @@ def _recognised(
 
 
 def _vit(
-    checkpoint: FoundBackbone,
-    stated: Mapping[str, Any],
-    size: Size | None,
-    options: ModelOptions,
-    loading: Loading,
+    checkpoint: FoundBackbone, stated: Mapping[str, Any], options: ModelOptions, loading: Loading
 ) -> Encoder:
     source = loading.source
     tensors = checkpoint.tensors
@@ -135,18 +129,14 @@ def _vit(
             "iBOT and MoBY have 6 and MoCo v3 has 12; at width 768 all have 12."
         )
     config = parse_config(BackboneConfig, keys, source)
-    size = size or square_size(tensors, config.patch_size, source)
+    size = options.trained_size or square_size(tensors, config.patch_size, source)
     tensors = with_whole_table(tensors, size, config.patch_size)
     preprocessing = _preprocessing(tensors, size, options, loading)
     return foreign_encoder(config, tensors, size, preprocessing, loading)
 
 
 def _dino(
-    tensors: dict[str, Tensor],
-    stated: Mapping[str, Any],
-    size: Size | None,
-    options: ModelOptions,
-    loading: Loading,
+    tensors: dict[str, Tensor], stated: Mapping[str, Any], options: ModelOptions, loading: Loading
 ) -> Encoder:
     """DINOv3, or DINOv2 with SwiGLU. The tensors give the shape, which a name may only confirm."""
     source, name, arguments = loading.source, stated.get("name", VIT), stated.get("args", {})
@@ -155,7 +145,7 @@ def _dino(
     dim, *_, patch = tensors["patch_embed.proj.weight"].shape
     if is_dinov3(tensors):
         family, heads, eps = "dinov3", dinov3_heads(tensors, source), DINOV3_EPS
-        twin, size = dinov3_twin(tensors, heads), size or _DINOV3_SIZE
+        twin, size = dinov3_twin(tensors, heads), options.trained_size or _DINOV3_SIZE
         if keys.get("pool") == "mean":
             twin.arguments["global_pool"] = "avg"
     else:
@@ -164,7 +154,8 @@ def _dino(
         if heads is None:
             heads = max(dim // _DINOV2_HEAD_WIDTH, 1)
             loading.notes.append(f"assumed #heads={heads}")
-        twin, size = dinov2_twin(tensors, heads), size or square_size(tensors, patch, source)
+        twin = dinov2_twin(tensors, heads)
+        size = options.trained_size or square_size(tensors, patch, source)
     pool = "cls" if twin.arguments.get("global_pool", "token") == "token" else "mean"
     for key, has in {"heads": heads, "norm_eps": eps, "pool": pool}.items():
         if keys.get(key, has) != has:
@@ -186,13 +177,9 @@ def _dino(
 
 
 def _named(
-    tensors: dict[str, Tensor],
-    stated: Mapping[str, Any],
-    size: Size | None,
-    options: ModelOptions,
-    loading: Loading,
+    tensors: dict[str, Tensor], stated: Mapping[str, Any], options: ModelOptions, loading: Loading
 ) -> Encoder:
-    source = loading.source
+    source, size = loading.source, options.trained_size
     name, arguments = stated["name"], stated.get("args", {})
     vit = plain_vit_keys(BackboneConfig(name=name, args=arguments))
     card = timm.get_pretrained_cfg(name)

@@ -80,6 +80,7 @@ def _plain_arguments(model: nn.Module) -> dict[str, Any]:
 
 
 @torch.no_grad()
+@torch.autocast("cpu", enabled=False)
 def _agree(original: Backbone, encoder: Encoder) -> bool:
     shape = (1, encoder.spec.channels, *encoder.spec.image_size)
     images = torch.randn(shape, generator=torch.Generator().manual_seed(0))

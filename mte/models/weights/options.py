@@ -31,6 +31,10 @@ class ModelOptions(Config):
     size: Sides | None = None
     antialias: bool | None = None
 
+    @property
+    def trained_size(self) -> Size | None:
+        return as_size(self.size) if self.size else None
+
     def backbone_keys(self) -> dict[str, Any]:
         return self.model_dump(include={"heads", "name", "pool", "norm_eps"}, exclude_none=True)
 
