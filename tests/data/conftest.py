@@ -13,6 +13,13 @@ def tables(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
+def said(caplog):
+    """The package's notes and warnings so far, as one text."""
+    caplog.set_level("INFO", "mte")
+    return lambda: "\n".join(caplog.messages)
+
+
+@pytest.fixture
 def warnings_logged(caplog):
     """The package's warnings so far, as one text."""
     return lambda: "\n".join(r.getMessage() for r in caplog.records if r.levelname == "WARNING")

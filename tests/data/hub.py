@@ -12,8 +12,8 @@ COMMIT = "c0ffee00" * 5
 
 
 @contextmanager
-def serving(folder):
-    """Yields the address for HF_ENDPOINT."""
+def serving(folder, fetched=None):
+    """Yields the address for HF_ENDPOINT, and adds each downloaded file's name to `fetched`."""
 
     def entry(path):
         content = path.read_bytes() if path.is_file() else b""
@@ -49,6 +49,8 @@ def serving(folder):
             if not path.is_file():
                 return self.send(404, b"", headers | {"X-Error-Code": "EntryNotFound"})
             content, status = path.read_bytes(), 200
+            if fetched is not None and self.command == "GET":
+                fetched.append(path.name)
             if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
                 content, status = content[int(span[1]) : int(span[2]) + 1], 206
             return self.send(status, content, headers | {"ETag": entry(path)["oid"]})

@@ -6,6 +6,8 @@ import tarfile
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pydicom
+import tifffile
 from PIL import Image
 
 from mte.core.batch import BatchSplit
@@ -39,6 +41,25 @@ def encoded(image, format="PNG", **options):
     return file.getvalue()
 
 
+def tiff(*arrays, **options):
+    """Each array is written on its own. One given as (array, options) has options of its own."""
+    file = io.BytesIO()
+    with tifffile.TiffWriter(file) as writer:
+        for array in arrays:
+            array, own = array if isinstance(array, tuple) else (array, {})
+            writer.write(array, **options | own)
+    return file.getvalue()
+
+
+def dicom(values, kind="MONOCHROME2", bits=None, **tags):
+    scan, file = pydicom.Dataset(), io.BytesIO()
+    scan.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+    scan.set_pixel_data(values, kind, bits or 8 * values.itemsize)
+    scan.update(tags)
+    scan.save_as(file, enforce_file_format=True)
+    return file.getvalue()
+
+
 def write(root, files):
     """`files` maps paths to bytes or to arrays, or lists paths that get a grey image."""
     for name, content in (files if isinstance(files, dict) else dict.fromkeys(files)).items():
@@ -59,11 +80,17 @@ def write_parquet(path, images, column="image", **columns):
 
 def write_tar(path, members):
     with tarfile.open(path, "w") as archive:
-        for name, content in members.items():
+        for name, content in members.items() if isinstance(members, dict) else members:
             member = tarfile.TarInfo(name)
             member.size = len(content)
             archive.addfile(member, io.BytesIO(content))
     return path
+
+
+def shades_and_labels(source):
+    """Of `flat` images."""
+    labels = source.label_names() or [None] * len(source)
+    return [(int(source.read(index)[0, 0, 0]), label) for index, label in enumerate(labels)]
 
 
 class Images:

@@ -79,15 +79,35 @@ def test_masks_work_however_they_were_saved(encode, classes, model, tmp_path):
     assert result["miou"] > 90
 
 
+def own_palette(mask):
+    """The first pixel's colour gets the index 0, as an optimiser may have it."""
+    image = Image.fromarray(mask ^ mask[0, 0]).convert("P")
+    image.putpalette(np.roll([255, 255, 255, 0, 128, 0], 3 * mask[0, 0]).tolist())
+    return image
+
+
+@pytest.mark.parametrize(
+    "encode", [own_palette, lambda mask: (own_palette if mask[0, 0] else coloured)(mask)]
+)
+def test_masks_that_look_the_same_score_the_same(encode, model, tmp_path):
+    rgb, varied = (
+        mte.evaluate("segment", model, BRIEF, **write_stripes(tmp_path / name, way), image_size=32)
+        for name, way in (("rgb", coloured), ("varied", encode))
+    )
+    assert varied["per_class"] == rgb["per_class"]
+
+
 def test_broken_and_mismatched_pairs_are_named_and_left_out(mte_command, model, tmp_path):
     write_stripes(tmp_path)
     (tmp_path / "masks/part/0.v1.png").write_bytes(b"")
     (tmp_path / "images/part/1.v1.png").write_bytes(b"")
     Image.new("L", (16, 64)).save(tmp_path / "masks/part/2.v1.png")
+    Image.new("L", (64, 16)).save(tmp_path / "masks/part/spare.png")
     command = ["eval", "segment", model, "--train", tmp_path, "--test", tmp_path, *BRIEF]
     out, err = mte_command(*command, "--baseline", model)
     assert "3 training and 3 test images; 6 unreadable left out" in out
     assert out.strip().endswith("no gain")
+    assert "1 masks have no image" in err
     assert "it is 64×16, and its mask is 16×64" in err
     assert all(f"part/{number}.v1.png" in err for number in range(3))
 

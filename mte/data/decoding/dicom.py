@@ -20,7 +20,8 @@ def from_dicom(file: Any) -> Pixels:
 
     _add_jpeg_decoder()
     scan = dcmread(file)
-    if not any(key in scan for key in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
+    has_pixels = any(key in scan for key in ("PixelData", "FloatPixelData", "DoubleFloatPixelData"))
+    if not has_pixels or "Rows" not in scan:
         raise Unreadable("it is a DICOM file that holds no image, or is cut short")
     if (frames := int(scan.get("NumberOfFrames") or 1)) > 1:
         raise Unreadable(f"it is a DICOM volume or film of {frames} frames; save each as a file")

@@ -19,31 +19,32 @@ def from_tiff(file: Any, channels: int | None, edition: int) -> Pixels:
     with tifffile.TiffFile(file) as tiff:
         first = tiff.series[0]
         page = first.keyframe
-        further, mask = _further_series(tiff) if edition > 1 else ([], None)
-        check_size(page.imagelength * page.imagewidth, sum(s.size for s in (first, *further)))
+        pages, mask = _pages_and_mask(tiff) if edition > 1 else ([page], None)
+        check_size(page.imagelength * page.imagewidth, max(first.size, len(pages) * page.size))
         kinds = tifffile.PHOTOMETRIC
         if page.photometric not in (kinds.MINISBLACK, kinds.MINISWHITE, kinds.RGB):
-            if edition > 1 and (further or len(first.pages) > 1):
+            if len(pages) > 1:
                 raise Unreadable("it holds several colour pages; save each as a file")
             file.seek(0)  # palette, CMYK and the like need Pillow's colour conversion
             return from_pillow(open_with_pillow(file), channels)
-        if further:
-            pixels = _pages_as_bands([first, *further])
+        if len(pages) * page.size > first.size:
+            pixels = _pages_as_bands(pages, tiff.is_ome)
         else:
             pixels = _series_bands_last(first.asarray(maxworkers=1), first.axes, channels)
         orientation, nodata = page.tags.valueof("Orientation"), page.tags.valueof("GDAL_NODATA")
         absent: Any = False if mask is None else np.atleast_3d(mask.asarray(maxworkers=1) == 0)
 
-    last_band = pixels[..., -1:]
+    alpha = pixels[..., -1:]
     if pixels.dtype.kind in "bu":
         white = 2**page.bitspersample - 1
         pixels = pixels.astype(np.uint8) if pixels.dtype == bool else pixels
         pixels = white - pixels if page.photometric == kinds.MINISWHITE else pixels
         pixels = (pixels * (255 / white)).round().astype(np.uint8) if white < 255 else pixels
     if _ends_in_alpha(pixels, tuple(page.extrasamples), channels, edition):
-        colour, pixels = pixels[..., :-1], without_alpha(pixels)
-        if edition > 1 and colour.min() != colour.max():  # or else the drawing is in the alpha
-            absent = absent | ((last_band == 0) & _is_mask(last_band, edition))
+        if edition > 1 and _alpha_marks_gaps(pixels[..., :-1], alpha):
+            pixels, absent = pixels[..., :-1], absent | (alpha == 0)
+        else:
+            pixels = without_alpha(pixels)
     # In an 8-bit file the marked value is nearly always black or white, and a true colour too.
     if pixels.dtype != np.uint8 and (nodata is not None or np.any(absent)):
         if nodata is not None:
@@ -52,33 +53,24 @@ def from_tiff(file: Any, channels: int | None, edition: int) -> Pixels:
     return upright(pixels, orientation)
 
 
-def _further_series(tiff: Any) -> tuple[list[Any], Any]:
-    """The later series that are no previews or masks, and the first one's mask if it has one."""
-    if not tiff.pages.is_multipage:
-        return [], None
+def _pages_and_mask(tiff: Any) -> tuple[list[Any], Any]:
+    """The pages that are no previews or masks, and the image's mask if it has one."""
     first = tiff.series[0].keyframe
-    size = (first.imagelength, first.imagewidth)
+    size, pages, mask = (first.imagelength, first.imagewidth), [], None
+    for page in (each.aspage() for each in tiff.pages):
+        if page.is_mask:
+            mask = page if page.shape == size else mask
+        elif not page.is_reduced and page.imagelength * page.imagewidth > size[0] * size[1] / 3:
+            pages.append(page)
+    return pages, mask
 
-    def is_extra(page: Any) -> bool:
-        small = page.imagelength * page.imagewidth <= size[0] * size[1] / 3
-        return page.is_mask or page.is_reduced or small
 
-    masks = (page for page in tiff.pages if getattr(page, "is_mask", False) and page.shape == size)
-    return [each for each in tiff.series[1:] if not is_extra(each.keyframe)], next(masks, None)
-
-
-def _pages_as_bands(series: list[Any]) -> Pixels:
-    """Of pages that were written one at a time."""
-    pages = [each.keyframe for each in series]
+def _pages_as_bands(pages: list[Any], declared_apart: bool) -> Pixels:
+    """Of pages that were written one at a time, so that nothing says how they belong together."""
     kinds = {(page.shape, page.dtype, page.photometric, page.bitspersample) for page in pages}
-    if len(kinds) > 1 or any(
-        each.size != pages[0].imagelength * pages[0].imagewidth for each in series
-    ):
-        raise Unreadable(
-            f"it holds {len(series)} images that are not single bands of one size and type; "
-            "save each as a file"
-        )
-    return np.dstack([each.asarray(maxworkers=1).reshape(pages[0].shape) for each in series])
+    if declared_apart or len(kinds) > 1 or pages[0].ndim != 2:
+        raise Unreadable(f"its {len(pages)} pages are not bands of one image; save each as a file")
+    return np.dstack([page.asarray(maxworkers=1) for page in pages])
 
 
 def _series_bands_last(array: Pixels, axes: str, channels: int | None) -> Pixels:
@@ -101,6 +93,15 @@ def _ends_in_alpha(
     if len(extras) == 1 and bands in (2, 4):
         return bool(channels) or _is_mask(pixels[..., -1], edition)
     return edition > 1 and (channels == bands - 1 or _is_mask(pixels[..., -1], edition))
+
+
+def _alpha_marks_gaps(colour: Pixels, alpha: Pixels) -> bool:
+    """As GDAL has it; but one flat colour may be drawn in alpha, and an empty band says nothing."""
+    if alpha.dtype in (np.uint8, bool) or not _is_mask(alpha, edition=2):
+        return False
+    if colour.min() == colour.max():
+        return bool(alpha.max() != type_range(alpha.dtype)[1])
+    return bool(alpha.any())
 
 
 def _is_mask(band: Pixels, edition: int) -> bool:

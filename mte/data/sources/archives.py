@@ -164,9 +164,10 @@ def _values(
         except ValueError:
             return
         key = usual_column(list(record), fields) if isinstance(record, dict) else None
-        if key and isinstance(value := record[key], str | int | float):
+        if key and isinstance(value := record[key], str | int | float | None):
             whole = isinstance(value, float) and value.is_integer()
-            yield len(fields), name.stem, str(int(value) if whole else value)
+            text = "" if value is None else str(int(value) if whole else value)
+            yield len(fields), name.stem, text
 
 
 def _read(archive: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:

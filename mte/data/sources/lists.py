@@ -35,7 +35,10 @@ def open_list(path: str, config: DataConfig) -> FileSource:
             if line < layout.first_line:
                 continue
             file = text.as_path(_cell(cells, layout.image))
-            if not (is_image_name(file, config.edition) or text.exists(file)):
+            is_image = is_image_name(file, config.edition) or text.exists(file)
+            if config.edition > 1:
+                layout.check(line, cells, is_image)
+            if not is_image:
                 strays.append(line)
                 continue
             paths.append(file)
@@ -45,8 +48,6 @@ def open_list(path: str, config: DataConfig) -> FileSource:
                     remark = f"line {line} has no label"
             if layout.group is not None:
                 groups.append(_as_name(_cell(cells, layout.group)))
-            if config.edition > 1:
-                layout.refuse_overflow(line, cells)
             if layout.may_be_shifted(cells):
                 short.append(line)
     except csv.Error as error:
@@ -100,21 +101,27 @@ class _Layout:
         self.columns = [_cell(self.header, i) if self.header else str(i + 1) for i in range(width)]
         group = group_column(self.columns, config.group_column)
         self.group = None if group is None else self.columns.index(group)
+        self.is_paired = any(sum(map(text.names_image, row)) > 1 for row in self.body)
         self.image = self._image_column()
         self.label = self._label_column()
         last = max(self.image, self.label or 0, self.group or 0)
         reaching = (len(cells) for cells in self.body if len(cells) > last)
         self.width = len(self.header) or min(reaching, default=last + 1)
 
-    def refuse_overflow(self, line: int, cells: list[str]) -> None:
-        """A cell too many may be the second half of a label."""
-        if any(cells[self.width :]) and (self.label, self.group) != (None, None):
-            raise UserError(
-                f"Line {line} of {self.path} has more than the {self.width} cells of "
-                f"{'its header' if self.header else 'the other rows'}: "
-                f"{self.text.delimiter.join(cells)[:200]!r}. Put quotes around any cell that holds "
-                f"{self.text.delimiter!r}, or give the list a header that names every column."
-            )
+    def check(self, line: int, cells: list[str], has_image: bool) -> None:
+        """Refuse a row whose cells have moved. One too many may be the second half of a label."""
+        if has_image and any(cells[self.width :]) and (self.label, self.group) != (None, None):
+            fault = f"more than the {self.width} cells of the {'header' if self.header else 'rest'}"
+        elif not has_image and not self.is_paired and any(map(is_image_name, cells)):
+            fault = f"its image outside column {self.image + 1}"
+        else:
+            return
+        delimiter = self.text.delimiter
+        raise UserError(
+            f"Line {line} of {self.path} has {fault}: {delimiter.join(cells)[:200]!r}. Put quotes "
+            f"around any cell that is empty or holds {delimiter!r}, and name every column in a "
+            "header."
+        )
 
     def may_be_shifted(self, cells: list[str]) -> bool:
         return self.label is not None and self.label < len(cells) < len(self.header)

@@ -10,7 +10,6 @@ from typing import Any
 from urllib.parse import quote
 
 import datasets
-import pyarrow.dataset
 import pyarrow.parquet
 
 from mte.core.errors import UserError, suggest
@@ -20,6 +19,7 @@ from mte.data.sources.base import Source
 from mte.data.sources.failures import reading
 from mte.data.sources.files import probe_file
 from mte.data.sources.first_archives import first_edition_rows
+from mte.data.sources.parquet import ParquetColumn
 from mte.data.sources.streams import StreamSource
 from mte.data.sources.tables import TableSource, image_column
 
@@ -27,44 +27,35 @@ _HUB_SPEC = re.compile(
     r"hf:(?P<path>[\w.-]+/[\w.-]+)(@(?P<revision>[^:#]+))?(:(?P<name>[^#]+))?(#(?P<split>.+))?"
 )
 _READER_VERSION = 3  # part of the key under which `datasets` keeps a converted file
-_BATCH_BYTES, _HUB_BATCH_ROWS = 16 << 20, 256
-# Arrow would otherwise load a whole row group, however large.
-_PIECEWISE = pyarrow.dataset.ParquetFragmentScanOptions(
-    pre_buffer=False, use_buffered_stream=True, buffer_size=4 << 20
-)
 
 
 def open_parquet(spec: str, files: list[str], config: DataConfig, streaming: bool) -> Source:
-    lengths, layouts, features, row_bytes = {}, {}, {}, 1
+    lengths, layouts, features = {}, {}, {}
     for file in files:
         with reading(file):
             metadata = pyarrow.parquet.read_metadata(file)
             schema = metadata.schema.to_arrow_schema()
             features[os.path.abspath(file)] = datasets.Features.from_arrow_schema(schema)
         lengths[file], layouts[frozenset(schema.names)] = metadata.num_rows, file
-        for group in map(metadata.row_group, range(metadata.num_row_groups)):
-            row_bytes = max(row_bytes, group.total_byte_size // max(1, group.num_rows))
     if len(layouts) > 1:
         first, second, *_ = layouts.values()
         raise UserError(f"{first} and {second} have different columns. Give them as two sources.")
     if (length := sum(lengths.values())) == 0:
         raise UserError(f"{spec} has no rows. Choose a file that holds images.")
-    patterns, identity = list(map(glob.escape, features)), b"".join(map(probe_file, files))
-    image = image_column(spec, next(iter(features.values())), config)
-    options = {
-        "columns": [image],
-        "batch_size": min(1000, 1 + _BATCH_BYTES // row_bytes),
-        "fragment_scan_options": _PIECEWISE,
-        "config_id": _cache_key(files, identity, image),
-    }
+    paths, first = list(features), next(iter(features.values()))
+    identity, image = b"".join(map(probe_file, files)), image_column(spec, first, config)
     with reading(spec):
-        if streaming:
-            rows = datasets.IterableDataset.from_parquet(patterns, **options)
-            return _stream(spec, rows, config, length, identity, files)
-        if config.edition == 1:  # from the very copy that it converted
-            rows = datasets.Dataset.from_parquet(patterns)
+        if config.edition == 1 and not streaming:  # from the very copy that it converted
+            rows = datasets.Dataset.from_parquet(list(map(glob.escape, paths)))
             return TableSource(spec, rows, config, identity, lengths)
-        rows = datasets.Dataset.from_parquet(patterns, **options)
+        key = _cache_key(paths, identity, image)
+        builder = ParquetColumn(paths, datasets.Features({image: first[image]}), key)
+        if streaming:
+            return _stream(
+                spec, builder.as_streaming_dataset("train"), config, length, identity, files
+            )
+        builder.download_and_prepare()
+        rows = builder.as_dataset("train")
     return TableSource(spec, rows, config, identity, lengths, features)
 
 
@@ -113,9 +104,6 @@ def open_hub(spec: str, config: DataConfig, streaming: bool) -> Source:
             raise UserError(f"{spec}: there is no split '{split}'. {suggest(split, splits)}")
         split = split or splits[0]
         stated = (builder.info.splits or {}).get(split)
-        if hasattr(builder.config, "fragment_scan_options"):
-            builder.config.batch_size = _HUB_BATCH_ROWS
-            builder.config.fragment_scan_options = _PIECEWISE
         if streaming:
             length = stated.num_examples if stated else None
             return _stream(spec, builder.as_streaming_dataset(split), config, length, b"", [])
@@ -154,8 +142,7 @@ def _keep_only(builder: Any, split: str) -> None:
 def _cache_key(files: list[str], *settings: object) -> str:
     """A file's date can be set back, but the time of its last change cannot."""
     times = [(status.st_mtime_ns, status.st_ctime_ns) for status in map(os.stat, files)]
-    paths = list(map(os.path.abspath, files))
-    return datasets.fingerprint.Hasher.hash(ascii((_READER_VERSION, paths, times, settings)))
+    return datasets.fingerprint.Hasher.hash(ascii((_READER_VERSION, files, times, settings)))
 
 
 def _stream(

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 
@@ -7,8 +8,9 @@ import pytest
 import mte
 from mte.core.errors import UserError
 from mte.data.labels import match_labels, require_labels
-from mte.data.sources import open_source
-from tests.data.samples import flat, write
+from mte.data.pixels import Unreadable
+from mte.data.sources import open_source, outline, outline_changes
+from tests.data.samples import dicom, flat, write
 
 
 def names(source, root):
@@ -100,6 +102,77 @@ def test_what_cannot_be_opened_gets_a_remedy(tmp_path, spec, message):
 def test_images_in_an_unsupported_format_are_not_dropped_in_silence(tmp_path, warnings_logged):
     open_source(write(tmp_path, ["a.png", "b.HEIC"]))
     assert "1 .heic files are left out" in warnings_logged()
+
+
+def test_every_file_that_is_left_out_is_counted(tmp_path, said, warnings_logged):
+    write(tmp_path / "tidy", ["a.png", "notes.txt", ".DS_Store"])
+    open_source(tmp_path / "tidy")
+    assert "1 .txt, 1 hidden files or folders are left out" in said()
+    assert not warnings_logged()
+    write(tmp_path / "scans", ["a.png", "1.nii.gz", "2.NII.gz", "3.nii.gz", "4.h5", "5.h5", "6"])
+    for spec in (tmp_path / "scans", tmp_path / "scans" / "*"):
+        assert len(open_source(spec)) == 1
+        assert f"{spec}: 3 .nii.gz, 2 .h5, 1 endingless files are left out" in warnings_logged()
+
+
+def test_dicom_files_are_found_with_any_of_their_usual_names(tmp_path):
+    found = ["1.2.840.10008.77", "IM0001", "a.dcm", "b.IMA"]
+    write(tmp_path, dict.fromkeys([*found, "DICOMDIR"], dicom(flat(7)[..., 0])) | {"README": b"?"})
+    (tmp_path / "list.csv").write_text("".join(f"{name},cat\n" for name in found))
+    for spec in (tmp_path, tmp_path / "list.csv"):
+        source = open_source(spec)
+        assert names(source, tmp_path) == found
+        assert [source.read(index)[0, 0, 0] for index in range(4)] == [7] * 4
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_unreadable_and_is_never_waited_for(tmp_path):
+    for name in ("pipe.png", "pipe"):
+        os.mkfifo(tmp_path / name)
+    source = open_source(tmp_path)
+    assert source.fingerprint.startswith("1-")
+    with pytest.raises(Unreadable, match="pipe"):
+        source.read(0)
+
+
+def test_a_drive_without_inode_numbers_shows_its_images_once(tmp_path, monkeypatch):
+    write(tmp_path, ["cat/a.png", "dog/b.png"])
+    (tmp_path / "cat" / "up").symlink_to("..")
+    stat = os.stat
+
+    def without_inode(*arguments, **keys):
+        mode, _, *rest = stat(*arguments, **keys)
+        return os.stat_result((mode, 0, *rest))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "stat", without_inode)
+        source = open_source(tmp_path)
+    assert names(source, tmp_path) == ["cat/a.png", "dog/b.png"]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({}, None),
+        ({"b/cat/3.png": flat(9)}, "the contents of ROOT/b/cat/3.png changed"),
+        ({"a/1.png": flat(9), "b/cat/3.png": flat(9)}, "the contents of several files"),
+        ({"b/cat/4.png": flat(9)}, "there were 4 images, and there are now 5"),
+        ({"list.csv": b"b/cat/2.png,cat"}, "their names or their order changed"),
+        ({"list.csv": b"a/1.png,dog"}, "the labels changed"),
+    ],
+)
+def test_a_change_is_told_in_words(tmp_path, change, words):
+    write(tmp_path, {"a/1.png": None, "b/cat/2.png": None, "b/cat/3.png": b"cut"})
+    write(tmp_path, {"list.csv": b"a/1.png,cat"})
+    spec = [tmp_path / name for name in ("a", "b", "list.csv")]
+    before = json.loads(json.dumps(outline(open_source(spec))))
+    write(tmp_path, change)
+    now = open_source(spec)
+    found = [
+        words in c.replace(str(tmp_path), "ROOT")
+        for c in outline_changes(before, outline(now), now)
+    ]
+    assert found == ([True] if words else [])
 
 
 def test_a_split_that_lacks_the_middle_class_keeps_the_others_right(tmp_path, warnings_logged):

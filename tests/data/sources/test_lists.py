@@ -104,3 +104,58 @@ def test_a_missing_label_is_reported_with_its_line(tmp_path, blank):
 def test_a_list_that_cannot_be_meant_is_refused(tmp_path, content, message):
     with pytest.raises(UserError, match=message):
         open_list(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        ("img/a.png tiger\n" * 120 + "img/a.png tiger shark\n", 121),
+        ("path label\nimg/a.png tiger\nimg/a.png tiger shark\n", 3),
+        (CLEAN + "img/a.png,bear, polar\n", 5),
+        ("path;label\n" + "img/a.png;bear;polar\n" * 3, 2),
+        ("label,path\ncat,img/a.png\nbear, polar,img/a.png\n", 3),
+    ],
+    ids=range(5),
+)
+def test_a_row_with_a_cell_too_many_is_named(tmp_path, content, line):
+    with pytest.raises(UserError, match=f"Line {line} of .* quotes"):
+        open_list(tmp_path, content)
+
+
+def test_a_row_with_a_cell_too_few_is_named(tmp_path, warnings_logged):
+    open_list(tmp_path, "path,label,site\nimg/a.png,cat,north\nimg/a.png,north\n")
+    assert "1 rows have fewer cells than the header, from line 3" in warnings_logged()
+
+
+@pytest.mark.parametrize("header", ["", "path,finding\n"])
+@pytest.mark.parametrize("delimiter", ",\t ")
+@pytest.mark.parametrize("bare", ["img/a.png\n", "img/a.png,\n"])
+def test_labels_may_begin_far_down_the_list(tmp_path, header, delimiter, bare):
+    content = (header + bare * 150 + "img/a.png,cat\n").replace(",", delimiter)
+    assert open_list(tmp_path, content).label_names() == [None] * 150 + ["cat"]
+
+
+@pytest.mark.parametrize("pair", [("01", "1"), ("+1", "1"), ("a  b", "a b")])
+def test_one_name_in_two_spellings_gets_a_warning(tmp_path, warnings_logged, pair):
+    assert len(open_list(tmp_path, "".join(f"img/a.png,{name}\n" for name in pair)).classes) == 2
+    assert "are separate classes" in warnings_logged()
+
+
+@pytest.mark.parametrize(
+    ("encoding", "labels"),
+    [("windows-1251", ["кот", "пёс"]), ("Shift-JIS", ["猫", "犬"]), ("latin2", ["żółw", "łoś"])],
+)
+def test_an_encoding_can_be_named_and_leaves_unicode_alone(tmp_path, said, encoding, labels):
+    text = "".join(f"img/a.png,{label}\n" for label in labels)
+    for unicode in ("utf-8", "utf-16"):
+        assert open_list(tmp_path, text.encode(unicode), encoding=encoding).label_names() == labels
+    assert not said()
+    assert open_list(tmp_path, text.encode(encoding), encoding=encoding).label_names() == labels
+    assert "is not Unicode" in said()
+
+
+def test_a_guessed_encoding_is_warned_of_and_an_unknown_one_refused(tmp_path, warnings_logged):
+    open_list(tmp_path, "img/a.png,кот\n".encode("cp1251"))
+    assert "data.encoding" in warnings_logged()
+    with pytest.raises(ValueError, match="name an encoding"):
+        DataConfig(encoding="cyrillics")

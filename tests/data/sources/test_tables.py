@@ -1,4 +1,5 @@
 import json
+import os
 import pickle
 import socket
 from collections import Counter
@@ -30,6 +31,7 @@ from tests.data.samples import (
 )
 
 pytestmark = pytest.mark.usefixtures("tables")
+COUNTING_POOL = pa.proxy_memory_pool(pa.default_memory_pool())  # must outlive all that it gave out
 
 
 def contents(source):
@@ -77,6 +79,31 @@ def test_a_rewritten_table_is_read_anew(tmp_path):
     after = open_source(write_parquet(path, [flat(2), flat(3)], label=[3, -1]))
     assert (after.read(0)[0, 0, 0], after.labels) == (2, None)
     assert before.fingerprint != after.fingerprint
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "tar"])
+def test_a_file_replaced_under_the_same_date_is_read_anew(tmp_path, suffix):
+    path = tmp_path / f"a.{suffix}"
+    for shade in (1, 2):
+        images = {f"{n}.bmp": encoded(flat(shade if n == 15 else n), "BMP") for n in range(60)}
+        write_tar(path, images) if suffix == "tar" else write_parquet(path, images.values())
+        os.utime(path, (10**9, 10**9))
+        assert open_source(path).read(15)[0, 0, 0] == shade
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_large_row_group_is_read_a_piece_at_a_time(tmp_path, streaming):
+    path, rows = tmp_path / "a.parquet", 1500
+    table = pa.table({"image": [bytes(100_000)] * rows})
+    pq.write_table(table, path, use_dictionary=False, write_batch_size=16)
+    del table
+    usual = pa.default_memory_pool()
+    pa.set_memory_pool(COUNTING_POOL)
+    try:
+        assert len(open_source(path, DataConfig(train=path, streaming=streaming))) == rows
+    finally:
+        pa.set_memory_pool(usual)
+    assert 0 < COUNTING_POOL.max_memory() < rows * 100_000
 
 
 def test_a_tar_file_may_mix_formats_and_keep_labels_either_way(tmp_path):
