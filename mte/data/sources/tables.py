@@ -1,8 +1,7 @@
 """A table that `datasets` has mapped into memory. Its images are decoded by our own reader."""
 
 import os
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 from typing import Any
 
 import datasets
@@ -60,10 +59,9 @@ class TableSource(Source):
         self.given_labelling: Labelling | str = no_label_column(list(features))
         self.given_grouping: Labelling | str = no_group_column(list(features), config.group_column)
         if label is not None:
-            of_labels = partial(Labelling.of_values, edition=config.edition)
-            self.given_labelling = _coded(label, parts(label), of_labels)
+            self.given_labelling = _coded(label, parts(label), config.edition, are_labels=True)
         if group is not None:
-            self.given_grouping = _coded(group, parts(group), Labelling.of_groups)
+            self.given_grouping = _coded(group, parts(group), config.edition, are_labels=False)
 
     def __len__(self) -> int:
         return self.table.num_rows
@@ -147,7 +145,7 @@ def _read_column(file: str, name: str) -> Any:
 
 
 def _coded(
-    name: str, parts: list[tuple[Any, Any]], of_values: Callable[[list[Any]], Labelling]
+    name: str, parts: list[tuple[Any, Any]], edition: int, *, are_labels: bool
 ) -> Labelling | str:
     """Of a column in parts, each a feature with its Arrow values, merged by name."""
     if not all(isinstance(f, datasets.ClassLabel | datasets.Value) for f, _ in parts):
@@ -157,12 +155,13 @@ def _coded(
     if len(declared) == 1 and all(pa.types.is_integer(column.type) for _, column in parts):
         (shared,) = declared
         codes = np.concatenate([c.cast(pa.int64()).fill_null(ABSENT) for _, c in parts])
-        return Labelling(shared, np.where((codes < 0) | (codes >= len(shared)), ABSENT, codes))
+        nameless = (codes < 0) | ((codes >= len(shared)) & (edition > 1))
+        return Labelling(shared, np.where(nameless, ABSENT, codes))
     values: list[Any] = []
     for feature, column in parts:
         cells, names = column.to_pylist(), getattr(feature, "names", None)
         values += cells if names is None else map(dict(enumerate(names)).get, cells)
-    return of_values(values)
+    return Labelling.of_values(values, edition) if are_labels else Labelling.of_groups(values)
 
 
 def _holds_files(feature: Any) -> bool:
