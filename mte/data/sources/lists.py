@@ -82,9 +82,8 @@ class _Layout:
     def __init__(self, path: str, text: ListText, config: DataConfig) -> None:
         self.path, self.text, self.config = path, text, config
         head = list(islice(text.rows(), ROWS_EXAMINED))
-        start = next(
-            (i for i, (_, row) in enumerate(head) if any(map(text.names_image, row))), None
-        )
+        holding = (place for place, (_, row) in enumerate(head) if any(map(text.names_image, row)))
+        start = next(holding, None)
         if start is None:
             raise UserError(
                 f"{path} lists no images. Give one path a row, with its ending, such as cats/1.jpg."
@@ -94,7 +93,7 @@ class _Layout:
         if above := start - bool(self.header):
             log.info(f"{path}: left out {above} rows above the table, from line {head[0][0]}.")
         if config.edition > 1:
-            self.body += self._first_fuller_row()
+            self.body += self._rows_that_fill_more()
         width = max(map(len, self.body))
         if config.edition > 1 and text.delimiter != " ":  # there a name may be several words
             width = max(width, len(self.header))
@@ -105,8 +104,9 @@ class _Layout:
         self.image = self._image_column()
         self.label = self._label_column()
         last = max(self.image, self.label or 0, self.group or 0)
-        reaching = (len(cells) for cells in self.body if len(cells) > last)
-        self.width = len(self.header) or min(reaching, default=last + 1)
+        # Without a header, the cells that every row fills are all that any row may fill.
+        ends = (_filled(cells)[-1] for cells in self.body if _cell(cells, last))
+        self.width = len(self.header) or min(ends, default=last) + 1
 
     def check(self, line: int, cells: list[str], has_image: bool) -> None:
         """Refuse a row whose cells have moved. One too many may be the second half of a label."""
@@ -130,20 +130,22 @@ class _Layout:
         """A title above the table fills one cell, and a header about as many as the data does."""
         first = self.body[0]
         image = next(index for index, cell in enumerate(first) if self.text.names_image(cell))
-        least = min(2, _filled(first))
-        fitting = (row for _, row in reversed(above) if _cell(row, image) and _filled(row) >= least)
-        return next(fitting, [])
+        least = min(2, len(_filled(first)))
+        over_image = (row for _, row in reversed(above) if _cell(row, image))
+        return next((row for row in over_image if len(_filled(row)) >= least), [])
 
-    def _first_fuller_row(self) -> list[list[str]]:
-        """Where the first images have no labels, the first row that may hold one."""
-        bare = 1 + (self.config.group_column is not None)
-        if max(map(_filled, self.body)) > bare:
-            return []
-        rows = (row for line, row in self.text.rows() if line > self.first_line)
-        fuller = (
-            row for row in rows if _filled(row) > bare and any(map(self.text.names_image, row))
-        )
-        return list(islice(fuller, 1))
+    def _rows_that_fill_more(self) -> list[list[str]]:
+        """A column may be blank in the first rows, as the labels of a partly labelled list are."""
+        filled = {index for row in self.body for index in _filled(row)}
+        wanted, found = len(self.header) or 2 + (self.config.group_column is not None), []
+        for line, row in self.text.rows():
+            if len(filled) >= wanted:
+                break
+            fills_more = line > self.first_line and not filled.issuperset(_filled(row))
+            if fills_more and any(map(self.text.names_image, row)):
+                filled.update(_filled(row))
+                found.append(row)
+        return found
 
     def _holds_images(self, column: int) -> bool:
         return any(self.text.names_image(_cell(row, column)) for row in self.body)
@@ -186,8 +188,8 @@ def _cell(cells: list[str], index: int) -> str:
     return cells[index] if index < len(cells) else ""
 
 
-def _filled(cells: list[str]) -> int:
-    return sum(map(bool, cells))
+def _filled(cells: list[str]) -> list[int]:
+    return [index for index, cell in enumerate(cells) if cell]
 
 
 def _as_name(cell: str) -> str | None:

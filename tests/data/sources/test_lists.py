@@ -113,9 +113,10 @@ def test_a_list_that_cannot_be_meant_is_refused(tmp_path, content, message):
         ("path label\nimg/a.png tiger\nimg/a.png tiger shark\n", 3),
         (CLEAN + "img/a.png,bear, polar\n", 5),
         ("path;label\n" + "img/a.png;bear;polar\n" * 3, 2),
+        ("img/a.png,fox,\n" * 120 + "img/a.png,bear, polar\n", 121),
         ("label,path\ncat,img/a.png\nbear, polar,img/a.png\n", 3),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_row_with_a_cell_too_many_is_named(tmp_path, content, line):
     with pytest.raises(UserError, match=f"Line {line} of .* quotes"):
@@ -133,6 +134,11 @@ def test_a_row_with_a_cell_too_few_is_named(tmp_path, warnings_logged):
 def test_labels_may_begin_far_down_the_list(tmp_path, header, delimiter, bare):
     content = (header + bare * 150 + "img/a.png,cat\n").replace(",", delimiter)
     assert open_list(tmp_path, content).label_names() == [None] * 150 + ["cat"]
+
+
+def test_a_column_that_begins_far_down_leaves_the_label_open(tmp_path):
+    content = "path,site,finding\n" + "img/a.png,north,\n" * 150 + "img/a.png,north,cat\n"
+    assert "set data.label_column" in open_list(tmp_path, content).labelling
 
 
 @pytest.mark.parametrize("pair", [("01", "1"), ("+1", "1"), ("a  b", "a b")])
