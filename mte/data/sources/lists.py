@@ -35,7 +35,10 @@ def open_list(path: str, config: DataConfig) -> FileSource:
             if line < layout.first_line:
                 continue
             file = text.as_path(_cell(cells, layout.image))
-            if not (is_image_name(file, config.edition) or text.exists(file)):
+            is_image = is_image_name(file, config.edition) or text.exists(file)
+            if config.edition > 1:
+                layout.check(line, cells, is_image)
+            if not is_image:
                 strays.append(line)
                 continue
             paths.append(file)
@@ -45,8 +48,6 @@ def open_list(path: str, config: DataConfig) -> FileSource:
                     remark = f"line {line} has no label"
             if layout.group is not None:
                 groups.append(_as_name(_cell(cells, layout.group)))
-            if config.edition > 1:
-                layout.refuse_overflow(line, cells)
             if layout.may_be_shifted(cells):
                 short.append(line)
     except csv.Error as error:
@@ -81,9 +82,8 @@ class _Layout:
     def __init__(self, path: str, text: ListText, config: DataConfig) -> None:
         self.path, self.text, self.config = path, text, config
         head = list(islice(text.rows(), ROWS_EXAMINED))
-        start = next(
-            (i for i, (_, row) in enumerate(head) if any(map(text.names_image, row))), None
-        )
+        holding = (place for place, (_, row) in enumerate(head) if any(map(text.names_image, row)))
+        start = next(holding, None)
         if start is None:
             raise UserError(
                 f"{path} lists no images. Give one path a row, with its ending, such as cats/1.jpg."
@@ -93,28 +93,35 @@ class _Layout:
         if above := start - bool(self.header):
             log.info(f"{path}: left out {above} rows above the table, from line {head[0][0]}.")
         if config.edition > 1:
-            self.body += self._first_fuller_row()
+            self.body += self._rows_that_fill_more()
         width = max(map(len, self.body))
         if config.edition > 1 and text.delimiter != " ":  # there a name may be several words
             width = max(width, len(self.header))
         self.columns = [_cell(self.header, i) if self.header else str(i + 1) for i in range(width)]
         group = group_column(self.columns, config.group_column)
         self.group = None if group is None else self.columns.index(group)
+        self.is_paired = any(sum(map(text.names_image, row)) > 1 for row in self.body)
         self.image = self._image_column()
         self.label = self._label_column()
         last = max(self.image, self.label or 0, self.group or 0)
-        reaching = (len(cells) for cells in self.body if len(cells) > last)
-        self.width = len(self.header) or min(reaching, default=last + 1)
+        # Without a header, the cells that every row fills are all that any row may fill.
+        ends = (_filled(cells)[-1] for cells in self.body if _cell(cells, last))
+        self.width = len(self.header) or min(ends, default=last) + 1
 
-    def refuse_overflow(self, line: int, cells: list[str]) -> None:
-        """A cell too many may be the second half of a label."""
-        if any(cells[self.width :]) and (self.label, self.group) != (None, None):
-            raise UserError(
-                f"Line {line} of {self.path} has more than the {self.width} cells of "
-                f"{'its header' if self.header else 'the other rows'}: "
-                f"{self.text.delimiter.join(cells)[:200]!r}. Put quotes around any cell that holds "
-                f"{self.text.delimiter!r}, or give the list a header that names every column."
-            )
+    def check(self, line: int, cells: list[str], has_image: bool) -> None:
+        """Refuse a row whose cells have moved. One too many may be the second half of a label."""
+        if has_image and any(cells[self.width :]) and (self.label, self.group) != (None, None):
+            fault = f"more than the {self.width} cells of the {'header' if self.header else 'rest'}"
+        elif not has_image and not self.is_paired and any(map(is_image_name, cells)):
+            fault = f"its image outside column {self.image + 1}"
+        else:
+            return
+        delimiter = self.text.delimiter
+        raise UserError(
+            f"Line {line} of {self.path} has {fault}: {delimiter.join(cells)[:200]!r}. Put quotes "
+            f"around any cell that is empty or holds {delimiter!r}, and name every column in a "
+            "header."
+        )
 
     def may_be_shifted(self, cells: list[str]) -> bool:
         return self.label is not None and self.label < len(cells) < len(self.header)
@@ -123,20 +130,22 @@ class _Layout:
         """A title above the table fills one cell, and a header about as many as the data does."""
         first = self.body[0]
         image = next(index for index, cell in enumerate(first) if self.text.names_image(cell))
-        least = min(2, _filled(first))
-        fitting = (row for _, row in reversed(above) if _cell(row, image) and _filled(row) >= least)
-        return next(fitting, [])
+        least = min(2, len(_filled(first)))
+        over_image = (row for _, row in reversed(above) if _cell(row, image))
+        return next((row for row in over_image if len(_filled(row)) >= least), [])
 
-    def _first_fuller_row(self) -> list[list[str]]:
-        """Where the first images have no labels, the first row that may hold one."""
-        bare = 1 + (self.config.group_column is not None)
-        if max(map(_filled, self.body)) > bare:
-            return []
-        rows = (row for line, row in self.text.rows() if line > self.first_line)
-        fuller = (
-            row for row in rows if _filled(row) > bare and any(map(self.text.names_image, row))
-        )
-        return list(islice(fuller, 1))
+    def _rows_that_fill_more(self) -> list[list[str]]:
+        """A column may be blank in the first rows, as the labels of a partly labelled list are."""
+        filled = {index for row in self.body for index in _filled(row)}
+        wanted, found = len(self.header) or 2 + (self.config.group_column is not None), []
+        for line, row in self.text.rows():
+            if len(filled) >= wanted:
+                break
+            fills_more = line > self.first_line and not filled.issuperset(_filled(row))
+            if fills_more and any(map(self.text.names_image, row)):
+                filled.update(_filled(row))
+                found.append(row)
+        return found
 
     def _holds_images(self, column: int) -> bool:
         return any(self.text.names_image(_cell(row, column)) for row in self.body)
@@ -179,8 +188,8 @@ def _cell(cells: list[str], index: int) -> str:
     return cells[index] if index < len(cells) else ""
 
 
-def _filled(cells: list[str]) -> int:
-    return sum(map(bool, cells))
+def _filled(cells: list[str]) -> list[int]:
+    return [index for index, cell in enumerate(cells) if cell]
 
 
 def _as_name(cell: str) -> str | None:
