@@ -13,6 +13,7 @@ from mte.cli import (
     analyze,
     embed,
     evaluate,
+    explore,
     export,
     inspect,
     predict,
@@ -36,6 +37,7 @@ app.command("recipes")(recipes.command)
 app.command("inspect")(inspect.command)
 app.command("eval")(evaluate.command)
 app.command("embed")(embed.command)
+app.command("explore")(explore.command)
 app.command("predict")(predict.command)
 app.command("export")(export.command)
 app.command("study")(study.command)

@@ -93,6 +93,11 @@ def matching_pairs(first: Signatures, second: Signatures) -> Iterator[tuple[Indi
         yield in_first[same], in_second[same]
 
 
+def contrast(rows: Signatures) -> NDArray[np.float32]:
+    """The standard deviation of each grey thumbnail, in levels."""
+    return rows[:, : _SIDE**2].std(1)
+
+
 def _same_picture(first: Signatures, second: Signatures) -> NDArray[np.bool_]:
     tolerance = np.minimum(first[:, -1], second[:, -1])
     gaps = np.abs(first[:, :-1] - second[:, :-1])

@@ -1,6 +1,7 @@
-"""Renders runs as one HTML page, which holds no script and loads nothing."""
+"""Renders HTML pages, which hold no script and load nothing."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -14,6 +15,15 @@ MARK = b'<meta name="generator" content="mte report'  # tells a report from any 
 
 
 def render_page(runs: Sequence[RunContent]) -> bytes:
+    return render(
+        "page.html",
+        runs=runs,
+        progress=charts.curve_charts(runs, charts.PROGRESS),
+        health=charts.curve_charts(runs, charts.HEALTH),
+    )
+
+
+def render(template: str, **values: Any) -> bytes:
     environment = Environment(
         loader=PackageLoader("mte.report"),
         autoescape=True,
@@ -21,7 +31,11 @@ def render_page(runs: Sequence[RunContent]) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"image": pictures.image_uri, "heat": pictures.heat_uri}
+    environment.filters |= {
+        "image": pictures.image_uri,
+        "heat": pictures.heat_uri,
+        "number": "{:,}".format,
+    }
     environment.globals |= {
         "overview": overview,
         "analysis_tables": analysis_tables,
@@ -29,9 +43,5 @@ def render_page(runs: Sequence[RunContent]) -> bytes:
         "colours": COLOURS,
         "version": __version__,
     }
-    page = environment.get_template("page.html").render(
-        runs=runs,
-        progress=charts.curve_charts(runs, charts.PROGRESS),
-        health=charts.curve_charts(runs, charts.HEALTH),
-    )
+    page = environment.get_template(template).render(values)
     return page.encode("utf-8", "backslashreplace")  # a file's name need not be valid text

@@ -1,0 +1,1 @@
+"""The mathematics of `mte explore`: groups of copies, odd images, doubtful labels and a map."""
