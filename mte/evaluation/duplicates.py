@@ -37,8 +37,8 @@ def signature(pixels: Pixels) -> NDArray[np.float32]:
     if pixels.dtype.kind == "f" or np.ma.is_masked(pixels):
         pixels = np.where(missing(pixels, None), 0, np.asarray(pixels)).astype(pixels.dtype)
     low, high = assumed_range(pixels.dtype)
-    small = np.stack([_shrunk(pixels[..., band], _SIDE) for band in range(bands)], 2)
-    small = (small.astype(np.float64) - low) * (255 / (high - low))
+    planes = np.stack([_shrunk(pixels[..., band], _SIDE) for band in range(bands)], 2)
+    small = (planes.astype(np.float64) - low) * (255 / (high - low))
     grey = small @ LUMA if bands == 3 else small.mean(2)
     colours = [_shrunk(small[..., band] - grey, _COLOUR_SIDE) for band in (0, -1)]
 

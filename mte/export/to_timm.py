@@ -102,7 +102,7 @@ def _classifier_tensors(encoder: Encoder, head: ExportedHead) -> dict[str, Tenso
         return {f"head.{kind}": tensor for kind, tensor in parts.items()}
     if not backbone.uses_timm_head:
         return {}
-    arguments = backbone.arguments | {"num_classes": len(head.classes)}
+    arguments: dict[str, Any] = backbone.arguments | {"num_classes": len(head.classes)}
     whole = timm.create_model(_architecture(encoder), **arguments).state_dict()
     tensors = {}
     for name in whole.keys() - backbone.model.state_dict().keys():

@@ -69,7 +69,8 @@ def _colouring(
     commonest = zip(classes.most_common(), _PALETTE, strict=False)
     legend = [(name, colour, images) for (name, images), colour in commonest]
     colour_of: dict[str | None, str] = {None: _NO_LABEL if classes else COLOURS[0]}
-    colour_of |= dict.fromkeys(classes, MUTED) | {name: colour for name, colour, _ in legend}
+    colour_of.update((name, MUTED) for name in classes)
+    colour_of.update((name, colour) for name, colour, _ in legend)
     rare = classes.total() - sum(images for *_, images in legend)
     legend += [("other labels", MUTED, rare), ("no label", _NO_LABEL, count - classes.total())]
     return colour_of, [entry for entry in legend if entry[2]]
@@ -85,6 +86,6 @@ def _scatter(findings: Findings, colour_of: Mapping[str | None, str]) -> str:
         figure = Figure(figsize=(3, 3), dpi=220)
         axes = figure.add_axes((0, 0, 1, 1), xlim=(-0.03, 1.03), ylim=(1.03, -0.03))
         axes.set_axis_off()
-        size = min(24, max(0.5, 8000 / count))
-        axes.scatter(*findings.points[rows].T, s=size, c=colours, linewidths=0, rasterized=True)
+        (x, y), size = findings.points[rows].T, min(24, max(0.5, 8000 / count))
+        axes.scatter(x, y, s=size, c=colours, linewidths=0, rasterized=True)
         return figure_uri(figure)

@@ -67,6 +67,7 @@ def test_what_was_planted_is_found(planted, tmp_path):
     assert all(name in text for name in ("copy.jpg", "foreign.png", "misfiled.png", "broken.png"))
 
 
+@pytest.mark.slow
 def test_labels_may_be_partly_or_wholly_missing(planted, tmp_path, monkeypatch):
     result = explore("pixels", "images/*/*.png", out="look")
     assert (result["labels"]["path"], set(result["map"]["label"])) == ([], {""})
@@ -108,6 +109,7 @@ def test_a_few_deep_images_with_many_bands_are_enough(tmp_path, count, seeds):
     assert np.isfinite([result["outliers"]["score"], result["map"]["x"]]).all()
 
 
+@pytest.mark.slow
 def test_only_its_own_unchanged_output_is_replaced(planted, tmp_path):
     look = tmp_path / "look"
     look.mkdir()
@@ -119,7 +121,7 @@ def test_only_its_own_unchanged_output_is_replaced(planted, tmp_path):
     assert first[look / "notes.txt"] == b"mine"
 
     newer = json.loads(first[look / "explore.json"]) | {"format_version": 2}
-    changes = {name: ("a week's work", "has been changed since") for name in FILES}
+    changes = dict.fromkeys(FILES, ("a week's work", "has been changed since"))
     for name, (text, cause) in [*changes.items(), ("explore.json", (json.dumps(newer), "Upgrade"))]:
         (look / name).write_text(text)
         with pytest.raises(mte.UserError, match=cause):

@@ -45,7 +45,7 @@ class Findings:
         if len(labelled):
             if len(labelled) < len(labels):
                 neighbours = Neighbours.among(features[labelled], groups[labelled], device)
-            doubts = _doubts(neighbours, labelled, [labels[row] for row in labelled])
+            doubts = _doubts(neighbours, labelled, [name for name in labels if name is not None])
         return Findings(labels, groups, scores, doubts, layout(features, groups, device))
 
     @cached_property
@@ -61,7 +61,7 @@ class Findings:
         return np.argsort(-self.oddness, kind="stable").tolist()
 
 
-def _doubts(neighbours: Neighbours, rows: Indices, names: Sequence[object]) -> list[Doubt]:
+def _doubts(neighbours: Neighbours, rows: Indices, names: Sequence[str]) -> list[Doubt]:
     labelling = Labelling.by_name(names)
     found = doubtful_labels(neighbours, labelling.labels)
     return [
