@@ -37,8 +37,8 @@ def signature(pixels: Pixels) -> NDArray[np.float32]:
     if pixels.dtype.kind == "f" or np.ma.is_masked(pixels):
         pixels = np.where(missing(pixels, None), 0, np.asarray(pixels)).astype(pixels.dtype)
     low, high = assumed_range(pixels.dtype)
-    small = np.stack([_shrunk(pixels[..., band], _SIDE) for band in range(bands)], 2)
-    small = (small.astype(np.float64) - low) * (255 / (high - low))
+    planes = np.stack([_shrunk(pixels[..., band], _SIDE) for band in range(bands)], 2)
+    small = (planes.astype(np.float64) - low) * (255 / (high - low))
     grey = small @ LUMA if bands == 3 else small.mean(2)
     colours = [_shrunk(small[..., band] - grey, _COLOUR_SIDE) for band in (0, -1)]
 
@@ -91,6 +91,11 @@ def matching_pairs(first: Signatures, second: Signatures) -> Iterator[tuple[Indi
         in_first, in_second = known[nearest[rows, ranks]], block[rows]
         same = _same_picture(first[in_first], second[in_second])
         yield in_first[same], in_second[same]
+
+
+def contrast(rows: Signatures) -> NDArray[np.float32]:
+    """The standard deviation of each grey thumbnail, in levels."""
+    return rows[:, : _SIDE**2].std(1)
 
 
 def _same_picture(first: Signatures, second: Signatures) -> NDArray[np.bool_]:
