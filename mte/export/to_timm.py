@@ -19,7 +19,7 @@ from mte.export.formats import (
     why_not_a_stock_vit,
 )
 from mte.models.encoder import Encoder
-from mte.models.weights.files import write_tensors
+from mte.models.files import write_tensors
 
 _VIT = "vit_small_patch16_224"  # any plain ViT is this one with other arguments
 _VIT_NORM_EPS = 1e-6  # timm's config has no field for another

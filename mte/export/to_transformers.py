@@ -14,7 +14,7 @@ from mte.core.files import as_json
 from mte.core.preprocessing import Preprocessing
 from mte.export.formats import ExportedHead, Format, Usage, stock_vit_tensors, why_not_a_stock_vit
 from mte.models.encoder import Encoder
-from mte.models.weights.files import write_tensors
+from mte.models.files import write_tensors
 from mte.models.weights.transformers_names import to_transformers_names
 
 _FAMILIES = {"vit": "ViT", "dinov2": "Dinov2", "dinov2_with_registers": "Dinov2WithRegisters"}

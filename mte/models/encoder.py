@@ -16,8 +16,8 @@ from mte.core.files import as_json, read_json, staged
 from mte.core.position import Variance
 from mte.core.preprocessing import Preprocessing
 from mte.models.building import BackboneSpec, build_backbone, resize_backbone, resolved_spec
-from mte.models.weights.files import read_folder_tensors, write_tensors
-from mte.models.weights.strict import load_strictly
+from mte.models.files import read_folder_tensors, write_tensors
+from mte.models.strict import load_strictly
 
 FORMAT = "mte-backbone"
 FORMAT_VERSION = 1

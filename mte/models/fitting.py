@@ -14,7 +14,7 @@ from mte.data.sources import Source
 from mte.data.survey import Survey
 from mte.models.building import BackboneSpec, build_backbone
 from mte.models.encoder import Encoder, resize_encoder
-from mte.models.loading import load_backbone, starting_backbone
+from mte.models.loading import load_as_in, starting_backbone
 from mte.models.weights.foreign import EDITION
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def load_for_images(
     untrained = name.startswith(RANDOM)
     weights = name.removeprefix(RANDOM) if untrained else model
     if data.channels is None:
-        encoder = load_backbone(weights, image_size=size, edition=edition)
+        encoder = load_as_in(edition, weights, size)
     else:
         channels = data.channels
         config = BackboneConfig(weights=weights)

@@ -16,25 +16,27 @@ from mte.core.preprocessing import Preprocessing
 from mte.models.building import BackboneSpec, build_backbone, resolved_spec
 from mte.models.encoder import Encoder, resize_encoder
 from mte.models.locating import open_model
+from mte.models.strict import load_strictly
 from mte.models.weights.channels import adapt_channels
 from mte.models.weights.foreign import EDITION, Loading
 from mte.models.weights.from_object import import_object
 from mte.models.weights.options import ModelOptions, parse_size, split_options
-from mte.models.weights.strict import load_strictly
 
 logger = logging.getLogger(__name__)
 
 
-def load_backbone(
-    model: Model, *, image_size: int | str | Size | None = None, edition: int = EDITION
-) -> Encoder:
+def load_backbone(model: Model, *, image_size: int | str | Size | None = None) -> Encoder:
     """The backbone that `model` names, on the CPU and in eval mode.
 
     `model` is a run folder, an exported folder, a weights file, `timm:NAME` or `hf:OWNER/NAME`,
     and may end in options such as `#heads=12`; or an `Encoder` or a timm model, which is copied.
     `image_size` sets the size that `preprocess` gives, and fits the position tables to it.
-    `edition=1` makes the first release's assumptions about a weights file.
     """
+    return load_as_in(EDITION, model, image_size)
+
+
+def load_as_in(edition: int, model: Model, image_size: int | str | Size | None = None) -> Encoder:
+    """`load_backbone`, with the assumptions about a weights file that this edition made."""
     location, options = split_options(model_name(model))
     size = None if image_size is None else parse_size(image_size)
     encoder, notes = _open(model, Loading(location, size, edition), options, {})

@@ -13,14 +13,14 @@ from mte.core.errors import UserError
 from mte.core.files import check_version, read_json
 from mte.core.preprocessing import Preprocessing
 from mte.models.encoder import EXPORT_KEY, EXPORT_VERSION, FORMAT, Encoder, read_encoder
-from mte.models.weights.files import WEIGHTS_NAMES
+from mte.models.files import WEIGHTS_NAMES
+from mte.models.strict import some
 from mte.models.weights.foreign import Loading
 from mte.models.weights.from_file import import_file
 from mte.models.weights.from_timm import import_timm_folder, import_timm_name
 from mte.models.weights.from_transformers import check_supported, import_transformers_folder
 from mte.models.weights.hub import download_config, download_weights
 from mte.models.weights.options import ModelOptions
-from mte.models.weights.strict import some
 
 _GRAPHS = (".onnx", ".pt2")
 _WEIGHTS_FILES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")

@@ -25,7 +25,7 @@ from mte.engine.config import OptimizerConfig, TeacherConfig, TrainConfig
 from mte.engine.run.folder import MANIFEST
 from mte.evaluation.monitor import MonitorConfig
 from mte.models.encoder import Encoder
-from mte.models.loading import load_backbone, starting_backbone
+from mte.models.loading import load_as_in, starting_backbone
 from mte.multitoken.config import MultiTokenConfig
 from mte.objectives import find_objective, objective_class
 from mte.position.selection import SCHEMES
@@ -86,7 +86,7 @@ class Recipe(Config):
 
     def load(self, model: Model, image_size: int | None = None) -> Encoder:
         """A MODEL, read as it was when this recipe's folder was begun."""
-        return load_backbone(model, image_size=image_size, edition=self._origin.edition)
+        return load_as_in(self._origin.edition, model, image_size)
 
     def mte_for(self, backbone: Backbone) -> MultiTokenConfig:
         """The `mte` section with the parts that this backbone really gets."""

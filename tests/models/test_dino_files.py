@@ -10,7 +10,7 @@ from timm.models import eva, vision_transformer
 
 import mte
 from mte.backbones.config import BackboneConfig
-from mte.models.loading import starting_backbone
+from mte.models.loading import load_as_in, starting_backbone
 from tests.models.samples import RESNET, assert_close, scrambled, small_encoder, timm_vit
 
 SHAPE = {"patch_size": 8, "embed_dim": 16, "depth": 2, "num_heads": 2, "num_classes": 0}
@@ -103,7 +103,7 @@ def test_dinov2s_release_is_antialiased_and_evaluated_at_224_but_not_for_an_earl
     assert_close(loaded(images), model(images))
     assert re.search("size 224; assumed #antialias=true.*DINOv2's evaluation size", caplog.text)
     stated = mte.load_backbone("2.pth#heads=2#size=518#antialias=false")
-    earlier = mte.load_backbone("2.pth#heads=2", edition=1)
+    earlier = load_as_in(1, "2.pth#heads=2")
     assert (earlier.spec, earlier.digest()) == (stated.spec, stated.digest())
     assert earlier.preprocessing.image_size == (518, 518)
     config = BackboneConfig(weights="2.pth#heads=2")
@@ -128,7 +128,7 @@ def test_an_option_without_effect_is_refused_but_not_for_an_earlier_run(model):
     small_encoder(**RESNET).save("resnet")
     with pytest.raises(mte.UserError, match="Remove"):
         mte.load_backbone(model)
-    mte.load_backbone(model, edition=1)
+    load_as_in(1, model)
 
 
 @pytest.mark.slow

@@ -27,11 +27,17 @@ def test_a_partly_labelled_list_becomes_a_classifier_that_onnxruntime_runs(
     make_encoder(size=224, patch_size=14, depth=3).save("public")
 
     (script,) = blocks("few-labels.md", "sh")
-    adapt, probe, export = map(shlex.split, script.replace("hf:facebook/dinov2-small", "public").splitlines())
-    adapted, _ = mte_command(*adapt[1:], "backbone.weights=public", "train.steps=3", "train.device=cpu")
+    adapt, probe, export = map(
+        shlex.split, script.replace("hf:facebook/dinov2-small", "public").splitlines()
+    )
+    adapted, _ = mte_command(
+        *adapt[1:], "backbone.weights=public", "train.steps=3", "train.device=cpu"
+    )
     assert "k-NN on 18 images, cross-validated" in adapted
     verdict, _ = mte_command(*probe[1:], "train.steps=20")
-    assert re.search(r"Against the baseline: \S+ points \(95% interval \S+ to \S+\), [^,]+$", verdict)
+    assert re.search(
+        r"Against the baseline: \S+ points \(95% interval \S+ to \S+\), [^,]+$", verdict
+    )
     snippet, _ = mte_command(*export[1:])
 
     assert not re.search(r"import (mte|torch)", snippet)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from mte.core.errors import UserError
-from mte.models.weights.strict import some
+from mte.models.strict import some
 
 _CONTAINERS = ("state_dict", "model", "model_state_dict", "module")
 # The prefixes of the two networks. The one that its authors evaluate comes first.

@@ -13,7 +13,7 @@ from mte.core.position import Stage
 from mte.core.preprocessing import Preprocessing
 from mte.models.building import BackboneSpec, build_backbone, resolved_spec
 from mte.models.encoder import Encoder
-from mte.models.weights.strict import load_strictly
+from mte.models.strict import load_strictly
 from mte.position.selection import NONE
 from mte.position.table import sincos_table
 

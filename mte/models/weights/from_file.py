@@ -18,6 +18,8 @@ from mte.core.config import parse_config
 from mte.core.errors import UserError
 from mte.core.preprocessing import Preprocessing
 from mte.models.encoder import Encoder
+from mte.models.files import read_weights_file
+from mte.models.strict import some
 from mte.models.weights.checkpoint import FoundBackbone, find_backbone
 from mte.models.weights.dino_layouts import (
     DINOV2_EPS,
@@ -28,11 +30,9 @@ from mte.models.weights.dino_layouts import (
     is_dinov3,
     is_swiglu_dinov2,
 )
-from mte.models.weights.files import read_weights_file
 from mte.models.weights.foreign import Loading, foreign_encoder
 from mte.models.weights.from_timm import preprocessing_of, timm_encoder
 from mte.models.weights.options import ModelOptions
-from mte.models.weights.strict import some
 from mte.models.weights.swin_layout import SWIN, is_swin, swin_arguments, swin_size
 from mte.models.weights.vit_layout import (
     is_vit,

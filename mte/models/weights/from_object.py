@@ -15,9 +15,9 @@ from mte.core.backbone import Backbone
 from mte.core.errors import UserError
 from mte.models.building import build_backbone
 from mte.models.encoder import Encoder
+from mte.models.strict import load_strictly
 from mte.models.weights.foreign import Loading
 from mte.models.weights.from_timm import preprocessing_of, timm_encoder
-from mte.models.weights.strict import load_strictly
 
 _REMEDY = (
     "Use the model as timm.create_model or mte.load_backbone gives it, with no layer replaced and "

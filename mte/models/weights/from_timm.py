@@ -15,7 +15,7 @@ from mte.core.backbone import Size
 from mte.core.errors import UserError, suggest
 from mte.core.preprocessing import Preprocessing
 from mte.models.encoder import Encoder
-from mte.models.weights.files import read_folder_tensors
+from mte.models.files import read_folder_tensors
 from mte.models.weights.foreign import Loading, foreign_encoder
 from mte.models.weights.hub import download_error
 from mte.models.weights.swin_layout import is_swin, with_timm_stages

@@ -18,8 +18,8 @@ from mte.core.errors import UserError
 from mte.core.files import read_json
 from mte.core.preprocessing import Preprocessing
 from mte.models.encoder import Encoder
+from mte.models.files import read_folder_tensors
 from mte.models.weights.dino_layouts import DINOV2_EPS, DINOV3_EPS, dinov2_twin, dinov3_twin
-from mte.models.weights.files import read_folder_tensors
 from mte.models.weights.foreign import Loading, foreign_encoder
 from mte.models.weights.from_timm import timm_encoder
 from mte.models.weights.transformers_names import joined, resnet_to_timm_names, to_timm_names

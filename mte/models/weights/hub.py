@@ -7,7 +7,7 @@ from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from mte.core.errors import UserError
-from mte.models.weights.files import WEIGHTS_NAMES, shard_names
+from mte.models.files import WEIGHTS_NAMES, shard_names
 
 _PROCESSOR = "preprocessor_config.json"
 

@@ -16,7 +16,7 @@ from mte.engine.run import folder as run_folder
 from mte.engine.run.checkpoints import Checkpoint, newest_whole_checkpoint
 from mte.evaluation.sample import Sample
 from mte.models.encoder import Encoder, read_encoder
-from mte.models.weights.strict import load_strictly
+from mte.models.strict import load_strictly
 from mte.multitoken.readout import MultiTokenReadout
 from mte.objectives import find_objective
 from mte.recipe.loading import Recipe, load_recipe, origin_of_run

@@ -9,8 +9,8 @@ from mte.core.files import as_json, read_json, staged, write_text
 from mte.core.preprocessing import Preprocessing
 from mte.evaluation.heads import Head
 from mte.models.encoder import Encoder, read_encoder
+from mte.models.files import read_weights_file, write_tensors
 from mte.models.fitting import PIXELS, pixel_encoder
-from mte.models.weights.files import read_weights_file, write_tensors
 
 FORMAT_VERSION = 1
 FILES = DESCRIPTION, HEAD, BACKBONE = "classifier.json", "classifier.safetensors", "backbone"

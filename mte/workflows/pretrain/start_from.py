@@ -14,7 +14,7 @@ from mte.engine.run.checkpoints import Checkpoint, newest_whole_checkpoint
 from mte.learner.learner import ObjectiveLearner
 from mte.models.building import BackboneSpec, resize_backbone
 from mte.models.encoder import read_encoder
-from mte.models.weights.strict import load_strictly
+from mte.models.strict import load_strictly
 from mte.recipe.loading import Recipe
 
 _KERNELS = "student.readout.pooling.weight"  # (tokens, dim, side²)
