@@ -2,6 +2,7 @@
 
 import errno
 import json
+import logging
 import os
 import shutil
 import tempfile
@@ -10,7 +11,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from mte.core.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 _SCRATCH = ".partial"
 _REMEDIES = {
@@ -31,6 +36,22 @@ def writing(path: Path) -> Iterator[None]:
         raise UserError(
             f"Cannot write {path}: {error.strerror or error}. {remedy}, and try again."
         ) from None
+
+
+def take_lock(folder: Path, blocking: bool) -> FileLock:
+    """Held until it is released. Where the file system has no locks, a warning stands in for it."""
+    # A marker file is no substitute: that of a job killed on another machine would never expire.
+    lock = FileLock(folder / ".lock", blocking=blocking, fallback_to_soft=False)
+    try:
+        lock.acquire()
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP):
+            raise
+        logger.warning(
+            f"The file system of {folder} has no locks. See to it that no other command writes "
+            "there at the same time."
+        )
+    return lock
 
 
 @contextmanager

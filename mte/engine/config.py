@@ -17,7 +17,7 @@ from mte.core.config import CommaSeparated, Config, Operational, Share
 from mte.core.errors import UserError
 from mte.core.learner import Kind, Part
 
-Device = Literal["auto", "cpu"]
+Device = Literal["auto", "cpu", "cuda"]
 Precision = Literal["fp32", "bf16", "fp16"]
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 

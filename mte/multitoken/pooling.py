@@ -29,7 +29,15 @@ class AdaptivePooling(Stacked):
 
     def forward(self, patches: Tensor, grid: Size) -> Tensor:
         patches = patches.contiguous()
-        shared = cross_correlation(patches, self.pointwise(patches), grid, self.kernel_size)
+        mixed = self.pointwise(patches)
+        if mixed.dtype != torch.float16:
+            return self._pool(patches, mixed, grid)
+        # On a flat image the spectra multiply to N·z·u, which is past fp16's largest number.
+        with torch.autocast(patches.device.type, enabled=False):
+            return self._pool(patches.to(self.weight.dtype), mixed.to(self.weight.dtype), grid)
+
+    def _pool(self, patches: Tensor, mixed: Tensor, grid: Size) -> Tensor:
+        shared = cross_correlation(patches, mixed, grid, self.kernel_size)
         pooled = torch.einsum("bsd,kds->kbd", shared, self.weight)
         return self.bias.unsqueeze(1) * patches.mean(1) + pooled
 

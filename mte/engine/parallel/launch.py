@@ -14,6 +14,7 @@ import torch.distributed as dist
 from mte.core.collectives import gather_objects, process_count, process_index
 from mte.core.errors import UserError
 from mte.engine.config import Device
+from mte.engine.parallel.device import uses_gpu
 
 T = TypeVar("T")
 
@@ -36,7 +37,7 @@ class Processes:
 def start_processes(device: Device = "auto") -> Processes:
     """This process's place in the launch. `auto` is a CUDA GPU if there is one, else the CPU."""
     _check_launch()
-    cpu = device == "cpu" or _flag("ACCELERATE_USE_CPU") or not torch.cuda.is_available()
+    cpu = not uses_gpu(device, _flag("ACCELERATE_USE_CPU"))
     if "LOCAL_RANK" in os.environ and not dist.is_initialized():
         _join(cpu)
     expected = int(os.environ.get("WORLD_SIZE", process_count()))
@@ -122,6 +123,14 @@ def _join(cpu: bool) -> None:
         raise UserError(
             f"{local} processes were started on a machine with {torch.cuda.device_count()} "
             "visible GPUs. Start one for each GPU (--num_processes), or give train.device=cpu."
+        )
+    # Before the backend is chosen: processes on gloo and on NCCL would wait for each other.
+    store, *_ = next(dist.rendezvous("env://", timeout=_PATIENCE))
+    kind = "the CPU" if cpu else "a GPU"
+    if (first := store.compare_set("mte/device", "", kind).decode()) != kind:
+        raise UserError(
+            f"Process {os.environ['RANK']} would train on {kind}, and another on {first}. Give "
+            "train.device=cuda to learn which machine lacks its GPUs, or train.device=cpu."
         )
     if cpu:
         os.environ["DS_ACCELERATOR"] = "cpu"  # DeepSpeed would otherwise take any GPU it sees

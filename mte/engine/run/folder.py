@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from torch import OutOfMemoryError
 
 from mte.core.errors import UserError
-from mte.core.files import as_json, is_unfinished_write, read_json, write_text, writing
+from mte.core.files import as_json, is_unfinished_write, read_json, take_lock, write_text, writing
 from mte.core.identity import Identity
 from mte.core.overrides import to_yaml
 from mte.engine.parallel.launch import abandon_processes, on_all, on_main
@@ -111,12 +111,11 @@ class RunFolder:
 
     def _claim(self) -> None:
         self.check()
-        lock = FileLock(self.path / ".lock", blocking=False)
         with writing(self.path):
             made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
             self.path.mkdir(parents=True, exist_ok=True)
             try:
-                lock.acquire()
+                lock = take_lock(self.path, blocking=False)
             except Timeout:
                 raise UserError(
                     f"Another run is writing to {self.path}. Let it finish, stop it, or "

@@ -49,7 +49,7 @@ def write_report(
     if images is not None and images < 0:
         raise UserError(f"`images` cannot be {images}. Give a count, or 0 for only the curves.")
     stored = [StoredRun.read(run) for run in runs]
-    start_processes(stored[0].recipe.train.device)
+    start_processes(stored[0].device)
     folder = stored[0].path if len(stored) == 1 else Path()
     path = folder / "report.html" if out is None else Path(out).expanduser()
     on_main(lambda: _check_destination(path))
@@ -112,7 +112,7 @@ def _stored_analysis(run: StoredRun) -> dict[str, Any] | None:
 
 def _look_at_images(run: StoredRun, content: RunContent, bank: int, train: Any, test: Any) -> None:
     queries = max(1, bank // _BANK_PER_QUERY)
-    config = AnalysisConfig(bank=bank, queries=queries, device=run.recipe.train.device)
+    config = AnalysisConfig(bank=bank, queries=queries, device=run.device)
     seen = SampledRun.of(run, config, train, test)
     content.notes += seen.notes
     content.analysis = content.analysis or analysis_of(seen, config)

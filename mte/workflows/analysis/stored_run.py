@@ -11,6 +11,7 @@ from mte.core.errors import UserError
 from mte.core.files import read_json
 from mte.data.config import PYTHON_PREFIX
 from mte.data.sources import Source, open_source
+from mte.engine.config import Device
 from mte.engine.parallel.launch import on_main
 from mte.engine.run import folder as run_folder
 from mte.engine.run.checkpoints import Checkpoint, newest_whole_checkpoint
@@ -40,6 +41,11 @@ class StoredRun:
         if (path / "summary.json").is_file():
             summary = read_json(path / "summary.json", run_folder.FORMAT_VERSION)
         return cls(path, load_recipe(path / "config.yaml", origin=origin_of_run(path)), summary)
+
+    @property
+    def device(self) -> Device:
+        """For reading the run, which needs no GPU even if training insisted on one."""
+        return "cpu" if self.recipe.train.device == "cpu" else "auto"
 
     def encoder(self) -> Encoder:
         if self.summary is None:

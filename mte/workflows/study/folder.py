@@ -2,14 +2,12 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from mte.core.errors import UserError
-from mte.core.files import read_json, staged, write_text, writing
+from mte.core.files import read_json, staged, take_lock, write_text, writing
 from mte.report.study_plot import study_plot
 from mte.report.study_tables import study_tables
 from mte.report.tables import as_markdown
@@ -64,7 +62,8 @@ class StudyFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             if not (ignore := self.path / ".gitignore").exists():
                 ignore.write_text("/runs/\n/.lock\n")
-            with FileLock(self.path / ".lock"):  # other commands may share the folder
+            with ExitStack() as stack:  # other commands may share the folder
+                stack.callback(take_lock(self.path, blocking=True).release)
                 stored = read_json(self.file) if self.file.is_file() else {}
                 heading = {"format": FORMAT, "format_version": FORMAT_VERSION}
                 runs = _with_shared_settings(self.results() | dict(finished))

@@ -1,3 +1,4 @@
+import errno
 import json
 import multiprocessing
 import os
@@ -85,3 +86,18 @@ def test_a_killed_runs_surviving_loader_worker_does_not_hold_the_lock(tmp_path):
     finally:
         dismiss.send(True)
     assert process.exitcode == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP])
+def test_a_file_system_without_locks_holds_a_run_and_its_continuation(
+    tmp_path, monkeypatch, caplog, code
+):
+    def flock(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    killed = RunFolder(tmp_path, {}, IDENTITY).__enter__()
+    with RunFolder(tmp_path, {}, IDENTITY) as folder:
+        folder.write_summary({"steps": 3})
+    assert killed.read_summary()["steps"] == 3
+    assert "has no locks" in caplog.text
