@@ -9,6 +9,7 @@ import typer
 from mte import __version__
 from mte.cli import (
     analyze,
+    check,
     embed,
     evaluate,
     explore,
@@ -41,6 +42,7 @@ app.command("export")(export.command)
 app.command("study")(study.command)
 app.command("analyze")(analyze.command)
 app.command("report")(report.command)
+app.command("check")(check.command)
 
 
 def _print_version(asked: bool) -> None:
