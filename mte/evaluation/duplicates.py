@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from PIL import Image
 from scipy.spatial import KDTree
 
-from mte.data.decoding import decode
 from mte.data.pixels import LUMA, Pixels, Unreadable, assumed_range, missing
-from mte.data.sources.base import Indices, Source
+from mte.data.sources.base import Source
+from mte.data.sources.labelling import Indices
 from mte.data.workers import automatic_workers, run_jobs
 
 Signatures = NDArray[np.float32]  # (images, LENGTH); the row of an unreadable image is NaN
@@ -116,7 +116,7 @@ def _read(source: Source, indices: range) -> Signatures:
     rows = np.full((len(indices), LENGTH), np.nan, np.float32)
     for row, index in enumerate(indices):
         try:
-            rows[row] = signature(decode(source.stored(index)))  # past the source's cache
+            rows[row] = signature(source.decode(source.stored(index)))  # past the cache
         except Unreadable:
             continue
     return rows

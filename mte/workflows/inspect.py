@@ -12,6 +12,7 @@ from PIL import Image
 
 from mte.core.config import Config
 from mte.core.errors import UserError
+from mte.core.messages import called_by_user
 from mte.core.overrides import Overrides, configure
 from mte.data.census import Census, take_census
 from mte.data.config import DataConfig, as_spec
@@ -31,6 +32,7 @@ class InspectConfig(Config):
     views: ViewsConfig = ViewsConfig()
 
 
+@called_by_user()
 def inspect(
     source: Any,
     overrides: Overrides = (),
@@ -45,7 +47,7 @@ def inspect(
     """
     config = configure(InspectConfig, overrides)
     if out is not None:
-        _check_out(Path(out), source)
+        _check_out(out := Path(out).expanduser(), source)
     # Unreadable images are what the user came to see, so no share of them ends the inspection.
     changes = {"train": as_spec(source), "max_unreadable": 1.0, "cache_mb": 0}
     data = config.data.model_copy(update=changes)

@@ -45,6 +45,20 @@ def test_a_timm_model_is_copied_and_can_be_saved(tmp_path, name, arguments):
     assert_close(mte.load_backbone(tmp_path)(images), expected)
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"in_chans": 1, "mlp_ratio": 2, "qkv_bias": False},
+        {"reg_tokens": 2, "no_embed_class": True, "init_values": 0.1},
+        {"class_token": False, "global_pool": "avg"},
+    ],
+)
+def test_a_vit_that_was_built_from_its_class(arguments):
+    model = scrambled(timm.models.VisionTransformer(num_classes=0, **THIN, **arguments)).eval()
+    images = torch.randn(2, arguments.get("in_chans", 3), 32, 32)
+    assert_close(mte.load_backbone(model)(images), model(images))
+
+
 def test_half_precision_and_a_model_without_pooling():
     model = scrambled(timm.create_model("eva02_tiny_patch14_224", global_pool="token", **THIN))
     images = torch.randn(2, 3, 32, 32)
@@ -77,7 +91,7 @@ def test_what_could_not_be_loaded_again_is_refused():
     for model, cause in (
         (other_activation, "gives other features"),
         (altered, "gives other features"),
-        (timm_vit(), "name of a timm architecture"),
+        (timm.models.ResNet(timm.models.resnet.BasicBlock, (1, 1, 1, 1)), "name of a timm arch"),
         (nn.Linear(2, 2), "not a timm model"),
         (altered.backbone, "Give the Encoder"),
         (timm_vit().state_dict(), "cannot be a OrderedDict"),

@@ -13,7 +13,6 @@ from torch.utils.data import get_worker_info
 
 from mte.core.preprocessing import Preprocessing
 from mte.core.randomness import derive_seed, keyed_uniforms, uniforms
-from mte.data.decoding import decode
 from mte.data.pixels import Pixels, Unreadable, scale_pixels, unit_floats
 from mte.data.seeding import seeded_globals
 from mte.data.sources.base import Source, Stream
@@ -137,7 +136,7 @@ class Cropper:
                 if not isinstance(source, Stream):
                     return index, source.read(index, channels, self.least_side)
                 name, stored = next(self._stream(source))
-                return index, decode(stored, channels, self.least_side)
+                return index, source.decode(stored, channels, self.least_side)
             except Unreadable as error:
                 unreadable[name or source.name(index)] = str(error)
                 index = derive_seed(self.seed, "replacement", step, place, attempt) % len(source)

@@ -7,6 +7,7 @@ from typing import Any
 
 import timm
 import torch
+from timm.models import PretrainedCfg, VisionTransformer
 from torch import nn
 
 from mte.backbones.survey import stand_in
@@ -53,6 +54,11 @@ def _wrapped(model: nn.Module) -> Backbone:
 def _from_timm(original: Any, loading: Loading) -> Encoder:
     model, channels = original.model, original.arguments["in_chans"]
     card = dict(getattr(model, "pretrained_cfg", {}))
+    arguments = _plain_arguments(model)
+    if not card and type(model) is VisionTransformer:
+        card = PretrainedCfg(architecture="vit_base_patch16_224").to_dict()
+        arguments |= _vit_arguments(model)
+        loading.notes.append("assumed timm's usual preprocessing")
     if not timm.is_model(card.get("architecture", "")):
         raise UserError("It does not carry the name of a timm architecture.")
     if len(card["mean"]) != channels:
@@ -61,9 +67,25 @@ def _from_timm(original: Any, loading: Loading) -> Encoder:
     size = original.built_size
     preprocessing = preprocessing_of(card | {"input_size": (channels, *size)})
     tensors = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
-    return timm_encoder(
-        card["architecture"], _plain_arguments(model), tensors, size, preprocessing, loading
-    )
+    return timm_encoder(card["architecture"], arguments, tensors, size, preprocessing, loading)
+
+
+def _vit_arguments(model: Any) -> dict[str, Any]:
+    """Of a ViT that was built from its class, and so keeps no record of them."""
+    block = model.blocks[0]
+    return {
+        "patch_size": model.patch_embed.patch_size[0],
+        "embed_dim": model.embed_dim,
+        "depth": len(model.blocks),
+        "num_heads": block.attn.num_heads,
+        "mlp_ratio": block.mlp.fc1.out_features / model.embed_dim,
+        "qkv_bias": block.attn.qkv.bias is not None,
+        "init_values": 1e-5 if hasattr(block.ls1, "gamma") else None,
+        "class_token": model.has_class_token,
+        "reg_tokens": model.num_reg_tokens,
+        "no_embed_class": model.no_embed_class,
+        "global_pool": model.global_pool or "token",
+    }
 
 
 def _plain_arguments(model: nn.Module) -> dict[str, Any]:
