@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mte.data.sources.base import Indices, Labelling
+from mte.data.sources.base import Indices
 from mte.evaluation.duplicates import Signatures
 from mte.evaluation.exploration.groups import near_duplicates
 from mte.evaluation.exploration.layout import Points, layout
@@ -62,10 +62,10 @@ class Findings:
 
 
 def _doubts(neighbours: Neighbours, rows: Indices, names: Sequence[str]) -> list[Doubt]:
-    labelling = Labelling.by_name(names)
-    found = doubtful_labels(neighbours, labelling.labels)
+    classes, labels = np.unique(np.array(names, object), return_inverse=True)
+    found = doubtful_labels(neighbours, labels)
     return [
-        Doubt(int(rows[row]), labelling.classes[suggested], float(share), rows[voters].tolist())
+        Doubt(int(rows[row]), classes[suggested], float(share), rows[voters].tolist())
         for row, suggested, share, voters in zip(
             found.rows, found.suggested, found.share, found.voters, strict=True
         )
