@@ -27,6 +27,7 @@ from .workflows.analysis.report import write_report as write_report
 from .workflows.evaluate.embed import embed as embed
 from .workflows.evaluate.evaluate import evaluate as evaluate
 from .workflows.evaluate.predict import predict as predict
+from .workflows.explore import explore as explore
 from .workflows.export import export_backbone as export_backbone
 from .workflows.inspect import inspect as inspect
 from .workflows.pretrain.pretrain import pretrain as pretrain

@@ -3,15 +3,19 @@
 import hashlib
 import logging
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from mte.backbones.config import Model
 from mte.core.errors import UserError
 from mte.core.files import as_json, check_version, read_json, staged, write_text
+from mte.core.messages import called_by_user
 from mte.core.overrides import Overrides, configure
 from mte.core.preprocessing import Preprocessing
 from mte.data.pixels import Unreadable, scale_pixels, unit_floats
@@ -20,7 +24,7 @@ from mte.data.views.crops import as_tensor, resize
 from mte.engine.parallel.launch import on_main, start_processes
 from mte.evaluation.duplicates import signatures
 from mte.evaluation.exploration.findings import Findings
-from mte.evaluation.features import Model, ReadingConfig, extract_features
+from mte.evaluation.features import ReadingConfig, extract_features
 from mte.evaluation.task import named_exclusions
 from mte.models.encoder import Encoder
 from mte.models.fitting import load_for_images
@@ -39,8 +43,9 @@ _PICTURE_SIDE = 96
 Tables = dict[str, dict[str, list[Any]]]
 
 
+@called_by_user()
 def explore(
-    model: str | os.PathLike[str],
+    model: Model,
     source: Any,
     overrides: Overrides = (),
     *,
@@ -63,7 +68,7 @@ def explore(
     features = extract_features(encoder, images, config, _narrowed(encoder))
     excluded = named_exclusions(images, features)
     report_exclusions(excluded, "the exploration")
-    readable, all_labels = images.subset(features.indices), _label_names(images)
+    readable, all_labels = images.subset(features.indices), images.label_names()
     labels = [all_labels[place] if all_labels else None for place in features.indices.tolist()]
 
     def find_and_write() -> Tables:
@@ -83,13 +88,7 @@ def explore(
     return {**on_main(find_and_write), "excluded": excluded, "page": page}
 
 
-def _label_names(source: Source) -> list[str | None] | None:
-    if source.classes is None or source.labels is None:
-        return None
-    return [source.classes[label] for label in source.labels.tolist()]
-
-
-def _narrowed(encoder: Encoder) -> Model | None:
+def _narrowed(encoder: Encoder) -> Callable[[Tensor], Tensor] | None:
     """A random projection keeps the cosines of wide features, such as pixels, in less memory."""
     if encoder.backbone.dim <= _WIDEST_FEATURES:
         return None

@@ -5,9 +5,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+from mte.backbones.config import Model, model_name
 from mte.backbones.sizes import show_size
 from mte.core.backbone import Size
 from mte.core.errors import UserError
+from mte.core.messages import called_by_user
 from mte.evaluation.heads import Classifier
 from mte.export.formats import ExportedHead
 from mte.export.writing import check_destination, choose_format, write_export
@@ -19,8 +21,9 @@ from mte.workflows.evaluate.classifier import DESCRIPTION, read_classifier
 logger = logging.getLogger(__name__)
 
 
+@called_by_user()
 def export_backbone(
-    model: str | os.PathLike[str],
+    model: Model,
     *,
     format: str,
     out: str | os.PathLike[str],
@@ -34,12 +37,12 @@ def export_backbone(
     its outputs and the original's, relative to the largest output.
     """
     chosen, path = choose_format(format), Path(out).expanduser()
-    source = Path(split_options(os.fspath(model))[0]).expanduser()
+    source = Path(split_options(model_name(model))[0]).expanduser()
     if path.exists() and path.resolve() in (source.resolve(), source.resolve().parent):
         raise UserError(f"{path} holds the model that is being exported. Choose another --out.")
     check_destination(path, chosen)
     if head:
-        encoder, exported_head = _load_classifier(os.fspath(model), image_size)
+        encoder, exported_head = _load_classifier(model_name(model), image_size)
     else:
         encoder, exported_head = load_backbone(model, image_size=image_size), None
     # Another library would resize the position table in its own way, so that is done here.
