@@ -9,7 +9,7 @@ import mte
 from mte import UserError
 from mte.evaluation import patch_probe
 from mte.evaluation.scores import NO_CLASS
-from mte.evaluation.segmentation import mean_iou, pixel_counts
+from mte.evaluation.segmentation.task import mean_iou, pixel_counts
 
 BRIEF = ["train.steps=30"]
 

@@ -25,8 +25,8 @@ from mte.engine.signals import stop_requests
 from mte.evaluation.classification import Classification, KnnConfig, evaluate_knn
 from mte.evaluation.linear import LinearConfig, evaluate_linear
 from mte.evaluation.overlap import count_overlap, count_overlap_of_folds
-from mte.evaluation.patch_probe import evaluate_segmentation
-from mte.evaluation.segmentation import Segmentation, SegmentConfig
+from mte.evaluation.segmentation.patch_probe import evaluate_segmentation
+from mte.evaluation.segmentation.task import Segmentation, SegmentConfig
 from mte.evaluation.task import EvaluationConfig, Outcome, Task
 from mte.models.encoder import Encoder
 from mte.models.fitting import PIXELS, load_for_images

@@ -13,7 +13,7 @@ from mte.data.config import DataConfig
 from mte.data.scaling import fit_preprocessing
 from mte.data.sources import open_source
 from mte.evaluation import features
-from mte.evaluation.masks import find_masks
+from mte.evaluation.segmentation.masks import find_masks
 from mte.models.fitting import load_for_images
 
 

@@ -7,7 +7,7 @@ from mte.core.config import flatten
 from mte.evaluation.classification import KnnConfig
 from mte.evaluation.linear import LinearConfig
 from mte.evaluation.monitor import MonitorConfig
-from mte.evaluation.segmentation import SegmentConfig
+from mte.evaluation.segmentation.task import SegmentConfig
 from mte.workflows.evaluate.finetune import FinetuneConfig
 
 PAGE = (Path(__file__).parents[3] / "docs/reference" / "evaluation.md").read_text(encoding="utf-8")

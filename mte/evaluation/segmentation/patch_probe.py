@@ -18,10 +18,10 @@ from mte.evaluation.features import (
     own_batches,
 )
 from mte.evaluation.heads import Head
-from mte.evaluation.masked_images import MaskedImages
 from mte.evaluation.probe import Probe, fit_cached, split_training
 from mte.evaluation.scores import NO_CLASS
-from mte.evaluation.segmentation import (
+from mte.evaluation.segmentation.masked_images import MaskedImages
+from mte.evaluation.segmentation.task import (
     Segmentation,
     SegmentConfig,
     mean_iou,

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from mte.core.errors import UserError
 from mte.core.randomness import derive_seed
-from mte.evaluation.masked_images import MaskedImages
-from mte.evaluation.masks import class_name, is_colour, palettes_disagree
 from mte.evaluation.probe import ProbeConfig
 from mte.evaluation.scores import NO_CLASS, comparison
+from mte.evaluation.segmentation.masked_images import MaskedImages
+from mte.evaluation.segmentation.masks import class_name, is_colour, palettes_disagree
 from mte.evaluation.task import Task
 
 logger = logging.getLogger(__name__)

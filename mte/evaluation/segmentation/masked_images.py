@@ -15,7 +15,7 @@ from mte.core.preprocessing import Preprocessing
 from mte.data.pixels import Pixels, Unreadable, scale_pixels
 from mte.data.sources import Source, open_source
 from mte.data.views.crops import as_tensor, resize
-from mte.evaluation.masks import Palettes, find_masks, read_mask
+from mte.evaluation.segmentation.masks import Palettes, find_masks, read_mask
 from mte.evaluation.subsets import label_fraction
 from mte.evaluation.task import EvaluationConfig
 
