@@ -57,7 +57,7 @@ def explore(
     `out` is a folder for those tables as CSV files, and for `index.html`, which is `page`.
     """
     config = configure(ReadingConfig, overrides)
-    data = config.data.model_copy(update={"cache_mb": 0})
+    data = config.read_once()
     device = start_processes(config.device).device
     folder = None if out is None else Path(out).expanduser()
     if folder is not None:

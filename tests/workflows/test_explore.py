@@ -10,7 +10,6 @@ import pytest
 from PIL import Image
 
 import mte
-from mte.workflows import explore as workflow
 from mte.workflows.explore import explore
 from tests.models.samples import run_command, small_encoder
 from tests.workflows.analysis.test_page import Page
@@ -68,17 +67,16 @@ def test_what_was_planted_is_found(planted, tmp_path):
 
 
 @pytest.mark.slow
-def test_labels_may_be_partly_or_wholly_missing(planted, tmp_path, monkeypatch):
+def test_labels_may_be_partly_or_wholly_missing(planted, tmp_path):
     result = explore("pixels", "images/*/*.png", out="look")
     assert (result["labels"]["path"], set(result["map"]["label"])) == ([], {""})
     assert list(result["excluded"]) == ["images/b/broken.png"]
     assert "Labels to check" not in Page(tmp_path / result["page"]).text
 
-    whole = workflow._label_names
-    monkeypatch.setattr(
-        workflow, "_label_names", lambda source: [None if x == "g" else x for x in whole(source)]
-    )
-    result = explore("pixels", planted, out="look")
+    files = sorted(file.relative_to(tmp_path) for file in tmp_path.glob("images/*/*"))
+    rows = (f"{file},{file.parent.name.replace('g', '')}" for file in files)
+    (tmp_path / "some.csv").write_text("\n".join(["path,label", *rows]))
+    result = mte.explore("pixels", "some.csv", out="look")
     assert result["labels"]["path"][0] == "images/r/misfiled.png"
     assert result["map"]["label"].count("") == 9
     assert "no label" in Page(tmp_path / result["page"]).texts
@@ -133,3 +131,9 @@ def test_only_its_own_unchanged_output_is_replaced(planted, tmp_path):
     with pytest.raises(mte.UserError, match="There is nothing at"):
         explore("pixels", "imagez", out="new")
     assert not (tmp_path / "new").exists()
+
+
+def test_an_encoder_is_explored_and_exported(planted, tmp_path):
+    encoder = small_encoder()
+    assert len(mte.explore(encoder, planted)["duplicates"]["path"]) == 2
+    assert mte.export_backbone(encoder, format="timm", out="exported")["difference"] < 1e-5

@@ -42,7 +42,7 @@ def test_a_partly_labelled_list_becomes_a_classifier_that_onnxruntime_runs(
 
     assert not re.search(r"import (mte|torch)", snippet)
     names = {}
-    exec(snippet.rpartition("print(")[0], names)
+    exec(snippet, names)
     expected = mte.predict("runs/probe", "scans.csv")["prediction"]
     assert [names["classify"](file) for file in files] == expected
     assert len(set(expected)) == 3
