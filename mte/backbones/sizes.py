@@ -1,6 +1,9 @@
 """Refusing an image size, with sizes that work."""
 
-from mte.core.backbone import Size
+from collections.abc import Sequence
+from contextlib import suppress
+
+from mte.core.backbone import Backbone, Size
 from mte.core.errors import UserError
 
 
@@ -22,6 +25,16 @@ def multiples_around(image_size: Size, step: Size) -> list[Size]:
     below = max(height // down, 1) * down, max(width // across, 1) * across
     above = max(-(-height // down), 1) * down, max(-(-width // across), 1) * across
     return [below, above]
+
+
+def nearest_side(backbones: Sequence[Backbone], wanted: int) -> int:
+    """Of the square sizes that all of them take."""
+    for side in sorted(range(1, 2 * wanted + 512), key=lambda side: abs(side - wanted)):
+        with suppress(UserError):
+            for backbone in backbones:
+                backbone.grid((side, side))
+            return side
+    return wanted  # which the backbone then refuses in its own words
 
 
 def size_error(image_size: Size, reason: str, working: list[Size]) -> UserError:

@@ -119,7 +119,8 @@ def _lines(result: dict[str, Any]) -> list[str]:
         verdict = verdict_of(difference)
         if difference["sizes_differ"]:
             sides = (scores["image_size"][0] for scores in (result, result["baseline"]))
-            verdict += ", but at {0} pixels against {1}. Add --image-size {0}".format(*sides)
+            verdict += ", but at {} pixels against {}".format(*sides)
+            verdict += f". Add --image-size {difference['common_size']}"
         lines += _model_lines(result["baseline"], metric, result["folds"])
         lines.append(f"Against the baseline: {verdict}")
     if result["overlap"]:

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from mte.cli.early import check_paths
 from mte.cli.evaluate import Images, ImageSize, Model, Settings
 
 
@@ -15,6 +16,7 @@ def command(
     image_size: ImageSize = None,
 ) -> None:
     """Map the images, and find near-duplicates, odd images and doubtful labels."""
+    check_paths(source)
     from mte.workflows.explore import explore
 
     explore(model, source, settings or (), out=out, image_size=image_size)

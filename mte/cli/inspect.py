@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from mte.cli.early import check_paths
+
 _CLASSES_SHOWN = 12
 
 
@@ -31,6 +33,7 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Describe a source's images, and draw the views that a network would see."""
+    check_paths(source)
     from mte.workflows.inspect import inspect
 
     report = inspect(source, settings or (), out=out, read_all=read_all)

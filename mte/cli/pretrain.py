@@ -62,7 +62,7 @@ def _print_ending(run: Path, summary: dict[str, Any]) -> None:
     from mte.core.overrides import read_yaml
 
     recipe = read_yaml(run / "config.yaml")
-    weights = recipe["backbone"]["weights"]
+    weights = _starting_model(recipe)
     if "knn_end" in summary:
         gain, folds = summary["knn_gain"], summary["knn_folds"]
         print(
@@ -81,6 +81,10 @@ def _print_ending(run: Path, summary: dict[str, Any]) -> None:
         print(" ", shlex.join([*_program(), *arguments]))
 
 
+def _starting_model(recipe: dict[str, Any]) -> str | None:
+    return recipe["train"]["start_from"] or recipe["backbone"]["weights"]
+
+
 def verdict_of(difference: dict[str, Any]) -> str:
     (low, high), verdict = difference["interval"], difference["verdict"]
     verdict = "no gain: it is worse" if verdict == "loss" else verdict
@@ -95,7 +99,7 @@ def _next_commands(run: Path, recipe: dict[str, Any], summary: dict[str, Any]) -
     def typed(value: Any) -> str:
         return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
-    data, weights, model = recipe["data"], recipe["backbone"]["weights"], str(run)
+    data, weights, model = recipe["data"], _starting_model(recipe), str(run)
     keys = [
         f"data.{key}={typed(value)}"
         for key, value in data.items()
@@ -114,7 +118,11 @@ def _next_commands(run: Path, recipe: dict[str, Any], summary: dict[str, Any]) -
     elif summary.get("knn_best", -1) > summary.get("knn_end", 101):
         model = str(run / "best")
 
-    labelled = ["--train", train] if train and summary["labelled"] else []
+    labelled = (
+        ["--train", train]
+        if train and summary["labelled"] and summary["classes"] not in (1, summary["images"])
+        else []
+    )
     if val and "knn_end" in summary:
         labelled = (
             [*labelled, "--test", val]

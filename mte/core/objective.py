@@ -158,7 +158,11 @@ class Objective(BaseObjective):
         batch, student, teacher = this.batch, this.student, this.teacher
         targets = None
         if teacher is not None:
-            targets = this.targets(teacher.project(teacher.encode(batch.global_views)))
+            features = teacher.encode(batch.global_views)
+            headless = dict.fromkeys(student.readout.target_of, features.global_token)
+            targets = this.targets(
+                headless if self.teacher_is_frozen else teacher.project(features)
+            )
         outputs = student.project(student.encode(batch.global_views, batch.local_views))
         return this.image_losses(outputs, targets or this.targets(outputs))
 

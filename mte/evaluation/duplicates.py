@@ -116,7 +116,8 @@ def _read(source: Source, indices: range) -> Signatures:
     rows = np.full((len(indices), LENGTH), np.nan, np.float32)
     for row, index in enumerate(indices):
         try:
-            rows[row] = signature(source.decode(source.stored(index)))  # past the cache
+            with source.fixed_draws(index):
+                rows[row] = signature(source.decode(source.stored(index)))  # past the cache
         except Unreadable:
             continue
     return rows

@@ -23,6 +23,7 @@ from mte.evaluation.grid import ProbeGrid
 from mte.evaluation.heads import ProbeFeatures
 from mte.evaluation.probe import Probe, ProbeConfig, choose, fit_cached, split_training
 from mte.evaluation.scores import RANKS, percentage, rank_classes
+from mte.evaluation.subsets import Indices
 from mte.evaluation.task import Outcome, named_exclusions
 from mte.evaluation.whitening import Whitener
 from mte.models.encoder import Encoder
@@ -46,8 +47,11 @@ def evaluate_linear(encoder: Encoder, task: Classification, config: LinearConfig
     columns, teaches = model.columns(values.shape[1]), task.teaches[features.indices]
 
     def fit(rows: Tensor, warn: bool) -> Probe:
+        if not rows.any():
+            raise UserError("A fold has no images to learn from. Use more labelled images.")
         own = values if rows.all() else values[rows]
-        kept, held = map(torch.from_numpy, split_training(labels[rows].numpy(), config))
+        groups = _groups(task, features.indices[rows.numpy()])
+        kept, held = map(torch.from_numpy, split_training(labels[rows].numpy(), config, groups))
         arguments = own, labels[rows], (kept, held), columns, len(task.classes), config
         return fit_cached(*arguments, score=accuracy, device=encoder.device, warn=warn)
 
@@ -67,6 +71,10 @@ def evaluate_linear(encoder: Encoder, task: Classification, config: LinearConfig
     return Outcome(answers, features.indices, left_out, int(teaches.sum()), details, probe.head)
 
 
+def _groups(task: Classification, indices: Indices) -> Indices | None:
+    return None if task.train.groups is None else task.train.groups[indices]
+
+
 def accuracy(predictions: Tensor, labels: Tensor) -> float:
     return percentage(predictions == labels)
 
@@ -78,7 +86,8 @@ def _fit_augmented(
     model = ProbeFeatures(encoder.backbone)
     # Training would put another image in an unreadable one's place, so those are found first.
     readable = readable_images(encoder, task.train, config)
-    parts = split_training(task.train_labels[readable.indices].numpy(), config)
+    labels = task.train_labels[readable.indices].numpy()
+    parts = split_training(labels, config, _groups(task, readable.indices))
     kept, held = (readable.indices[part] for part in parts)
     per_process = min(config.train.batch_size, len(kept)) // process_count()
     if not per_process:

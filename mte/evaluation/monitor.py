@@ -1,6 +1,7 @@
 """k-NN accuracy during training, by the protocol of `mte eval knn`."""
 
 import logging
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +17,7 @@ from mte.data.evaluation import EvalBatch
 from mte.data.sources import Source
 from mte.data.sources.base import Stream
 from mte.evaluation.features import Features, Model, ReadingConfig, collect, frozen, own_batches
-from mte.evaluation.overlap import count_overlap, shared_groups
+from mte.evaluation.overlap import can_vote
 from mte.evaluation.sample import Sample
 from mte.evaluation.scores import percentage
 
@@ -37,30 +38,23 @@ class MonitorConfig(Config):
 
 
 def watched_images(
-    train: Source,
-    val: Source | None,
-    config: MonitorConfig,
-    device: torch.device,
-    workers: int | None,
+    train: Source, val: Source | None, config: MonitorConfig, device: torch.device
 ) -> Sample | None:
     """Where the labels of `train` can vote on `val`, they do. Else one set is cross-validated."""
-    bank = None if isinstance(train, Stream) else train.labelled()
-    queries = bank if val is None and config.use_train else val and val.labelled()
-    if not queries:
-        if val is not None:
-            logger.warning("data.val has no labels, so there will be no k-NN score.")
+    if val is not None and can_vote(train, val, device, config.bank, config.queries):
+        return Sample.of(train, val).at_most(config.bank, config.queries)
+    if val is None and (not config.use_train or isinstance(train, Stream)):
         return None
-    if bank is not None and val is not None and not shared_groups(bank, queries):
-        sample = Sample.of(bank, queries).at_most(config.bank, config.queries)
-        seen = count_overlap(sample.bank, sample.queries, device, workers)
-        if seen and process_index() == 0:
-            logger.warning(
-                f"{seen:,} of {len(sample.queries):,} images of data.val are in data.train."
-            )
-        if 2 * seen <= len(sample.queries):
-            return sample
-    logger.info(f"k-NN is cross-validated on the labelled images of {queries.description}.")
-    return Sample.cross_validated(queries).at_most(config.bank, None)
+    labelled = (val or train).labelled()
+    sizes = Counter((labelled and labelled.label_names()) or ())
+    # Folders are often no classes: there is only one, or one for each image.
+    if not labelled or len(sizes) < 2 or max(sizes.values()) < 2:
+        if val is not None:
+            logger.warning("data.val has no labels to tell apart, so there will be no k-NN score.")
+        return None
+    names = ", ".join(map(str, list(sizes)[:3])) + (" and more" if len(sizes) > 3 else "")
+    logger.info(f"k-NN is cross-validated on the classes of {labelled.description}: {names}.")
+    return Sample.cross_validated(labelled).at_most(config.bank, None)
 
 
 class KnnMonitor:

@@ -60,10 +60,10 @@ class Probe:
 
 
 def split_training(
-    labels: NDArray, config: ProbeConfig
+    labels: NDArray, config: ProbeConfig, groups: NDArray | None = None
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The places that train the grid, and those that choose from it."""
-    kept, held = hold_out(labels, config.held_out, config.seed)
+    kept, held = hold_out(labels, config.held_out, config.seed, groups)
     if not len(held):
         _warn("No training image can be held out, so the probe is chosen on those it learnt from.")
     return kept, held if len(held) else kept

@@ -50,13 +50,11 @@ class Sample:
         """Always the same division of one source, or of its labelled images if it has some."""
         source = source.labelled() or source
         labels = _zeros(source) if source.labels is None else source.labels
-        kept, held = hold_out(labels, share, seed=0)
-        if source.groups is not None:
-            first = assign_folds(labels, source.groups, round(1 / share), seed=0) == 0
-            kept, held = np.flatnonzero(~first), np.flatnonzero(first)
+        kept, held = hold_out(labels, share, seed=0, groups=source.groups)
         if not len(held):
             raise UserError(
-                f"{source.description} has too few images to hold any out. Give it two of a class."
+                f"{source.description} has too few images to hold any out. Give it two of a class, "
+                "in two groups if there are groups."
             )
         return cls(
             source.subset(kept), source.subset(held), source.classes, labels[kept], labels[held]

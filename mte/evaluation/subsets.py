@@ -1,6 +1,7 @@
 """Seeded, class-balanced parts of a labelled set."""
 
 import warnings
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,8 +26,18 @@ def label_fraction(labels: NDArray, fraction: float, seed: int) -> Indices:
     return stratified(labels, max(round(fraction * len(labels)), len(np.unique(labels))), seed)
 
 
-def hold_out(labels: NDArray, share: float, seed: int) -> tuple[Indices, Indices]:
-    """The kept and the held-out places. A class's only image is kept, so none may be held out."""
+def hold_out(
+    labels: NDArray, share: float, seed: int, groups: NDArray | None = None
+) -> tuple[Indices, Indices]:
+    """The kept and the held-out places. A class's only image is kept, so none may be held out.
+
+    With `groups`, whole ones are held out, and none if there is only one.
+    """
+    if groups is not None:
+        held = np.zeros(len(labels), bool)
+        with suppress(UserError):
+            held = assign_folds(labels, groups, max(2, round(1 / share)), seed) == 0
+        return np.flatnonzero(~held), np.flatnonzero(held)
     order = _order(labels, seed, "hold-out")
     kept = max(len(labels) - max(1, round(share * len(labels))), len(np.unique(labels)))
     return np.sort(order[:kept]), np.sort(order[kept:])
@@ -46,7 +57,7 @@ def assign_folds(labels: NDArray, groups: NDArray | None, count: int, seed: int)
             "if data.group_column is set. Label more images, or give separate test images."
         )
     splitter = StratifiedKFold if groups is None else StratifiedGroupKFold
-    splits = splitter(count, shuffle=True, random_state=seed).split(labels, labels, groups)
+    splits = splitter(count, shuffle=True, random_state=seed % 2**32).split(labels, labels, groups)
     folds = np.empty(len(labels), np.int64)
     with warnings.catch_warnings(action="ignore"):  # of classes with fewer images than folds
         for fold, (_, held) in enumerate(splits):

@@ -77,6 +77,8 @@ def _local_path(location: str) -> Path:
     if (path / "config.yaml").is_file():
         again = shlex.join(["mte", "pretrain", str(path / "config.yaml"), "--out", str(path)])
         raise UserError(f"The run in {location} has no backbone/ yet. Finish it with: {again}")
+    if path.name == "checkpoints" and (path.parent / "config.yaml").is_file():
+        raise UserError(f"Checkpoints serve only to continue a run. Give the run, {path.parent}.")
     inside = sorted(
         str(child)
         for child in path.iterdir()

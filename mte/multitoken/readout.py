@@ -37,7 +37,9 @@ class MultiTokenReadout(Readout):
         self.entry = 0
         if self.cls_count and config.cls_entry != "input":
             if not backbone.splits:
-                raise UserError("This backbone takes tokens only at its input. Drop mte.cls_entry.")
+                raise UserError(
+                    "This backbone takes tokens only at its input. Add mte.cls_entry=input."
+                )
             self.entry = min(frozen_blocks, len(backbone.repeated_blocks()) - 1)
         self.cls_tokens: nn.Parameter | None = None
         self.enhancer: nn.Module | None = None

@@ -41,7 +41,10 @@ def find_objective(section: Mapping[str, Any]) -> tuple[type[BaseObjective], Con
 
 def objective_class(name: str) -> type[BaseObjective]:
     found = find_component(str(name), OBJECTIVES, BaseObjective, "objective.name")
-    if found.masks_patches and found.has_teacher and found.pass_losses is Objective.pass_losses:
+    masks = found.masks_patches or hasattr(found, "choose_mask")  # `__init__` may yet set the flag
+    if masks and found.has_teacher and found.pass_losses is Objective.pass_losses:
         # It defines only how to mask and to compare patches, and leaves the pass to iBOT's.
-        return type(found.__name__, (found, PatchPrediction), {})
+        return type(
+            found.__name__, (found, PatchPrediction), {"masks_patches": found.masks_patches}
+        )
     return found

@@ -35,7 +35,7 @@ class PatchPrediction(Objective):
     patch_head = GLOBAL
 
     def pass_losses(self, this: Pass) -> dict[str, Tensor]:
-        return self.masked_pass(this)[0]
+        return self.masked_pass(this)[0] if self.masks_patches else super().pass_losses(this)
 
     def masked_pass(self, this: Pass) -> tuple[dict[str, Tensor], Features]:
         """The losses, and the student's features."""
@@ -58,7 +58,7 @@ class PatchPrediction(Objective):
         return losses | {"patch": self.patch_loss(hidden[0], masked, patch_target)}, features
 
     def teacher_heads(self) -> Iterable[str]:
-        return [self.patch_head]
+        return [self.patch_head] if self.masks_patches else []
 
     def choose_mask(self, batch: Batch, grid: Size) -> NDArray[np.bool_]:
         """(global views, batch, patches), true where hidden."""

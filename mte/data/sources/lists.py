@@ -167,9 +167,11 @@ class _Layout:
 
     def _label_column(self) -> int | None:
         columns = self.columns
-        if self.config.label_column is not None:
-            return columns.index(named_column(columns, self.config.label_column, "label_column"))
         free = {i: name for i, name in enumerate(columns) if i != self.group}
+        if (name := self.config.label_column) is not None:
+            if len(free) == 1 and not usual_column(columns, [name]):
+                return None  # images alone, for training, beside a labelled data.val
+            return columns.index(named_column(columns, name, "label_column"))
         if usual := usual_column(list(free.values()), LABEL_NAMES):
             return columns.index(usual)
         others = [

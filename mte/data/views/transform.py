@@ -1,5 +1,6 @@
 """Makes views with the user's own pipeline: torchvision's, albumentations', lightly's or any."""
 
+import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -44,9 +45,13 @@ class OwnTransform:
         with seeded_globals(seed, "transform", step, place):
             if hasattr(self.pipeline, "set_random_seed"):  # albumentations has its own generator
                 self.pipeline.set_random_seed(derive_seed(seed, "transform", step, place) % 2**32)
-            made = self._run(pixels)
-            if not isinstance(made, list | tuple):
-                made = [made, *(self._run(pixels) for _ in range(views.global_count - 1))]
+            try:
+                made = self._run(pixels)
+                if not isinstance(made, list | tuple):
+                    made = [made, *(self._run(pixels) for _ in range(views.global_count - 1))]
+            except Exception:  # as a `UserError`, it lets the run save first
+                trace = traceback.format_exc().rstrip()
+                raise UserError(f"views.transform failed. Mend it, and go on.\n{trace}") from None
         images = [self._as_unit_floats(view, pixels.shape[2]) for view in made]
         groups = [images[: views.global_count], images[views.global_count :]]
         sizes = [tuple(image.shape[1:]) for image in images]

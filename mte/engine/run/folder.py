@@ -22,6 +22,7 @@ from mte.engine.run.metrics import read_records
 FORMAT_VERSION = 1
 MANIFEST = "run.json"
 _LITTER = {".lock", ".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
+_LITTER |= {"wandb", "dvclive", ".aim"}  # a tracker's, after a run that failed to start
 _ELSEWHERE = "choose another --out"
 
 
@@ -154,8 +155,8 @@ class RunFolder:
             self._pid.unlink(missing_ok=True)
             if undo:
                 shutil.rmtree(self.tensorboard, ignore_errors=True)
-                for path in (self.metrics, self.path / "config.yaml", self._manifest):
-                    path.unlink(missing_ok=True)
+                for name in (self.metrics.name, "config.yaml", "trackers.json", MANIFEST):
+                    (self.path / name).unlink(missing_ok=True)
         self._lock.release()
         self._lock = None
         if undo:

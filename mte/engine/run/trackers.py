@@ -1,14 +1,18 @@
 """Sends a run's figures to W&B, MLflow and the other trackers that Accelerate knows."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mte.core.config import flatten
 from mte.core.errors import UserError, suggest
 from mte.core.files import as_json, read_json, write_text
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _PROJECT = "mte"
@@ -65,6 +69,19 @@ def tracking(
     """Yields a function that takes each record. Only the main process should name any tracker."""
     path, trackers = folder / "trackers.json", []
     ids = read_json(path, FORMAT_VERSION) if path.is_file() else {}
+    failed: set[str] = set()
+
+    def attempt(tracker: Any, action: Callable[[], object]) -> None:
+        try:
+            action()
+        except Exception as error:  # no tracker is worth a run
+            if tracker.name not in failed:
+                logger.warning(
+                    f"The tracker {tracker.name} failed: {error}\nThe run goes on, and "
+                    "metrics.jsonl has every figure."
+                )
+            failed.add(tracker.name)
+
     with ExitStack() as stack:
         for name in dict.fromkeys(names).keys() - {"tensorboard"}:  # which is always written
             from accelerate.tracking import LOGGER_TYPE_TO_CLASS
@@ -73,7 +90,7 @@ def tracking(
                 _start_accelerate()
                 tracker = LOGGER_TYPE_TO_CLASS[name](**_arguments(name, folder, ids.get(name)))
                 tracker.start()
-                stack.callback(tracker.finish)
+                stack.callback(attempt, tracker, tracker.finish)
                 if name not in ids:  # MLflow refuses to change a setting that it holds
                     tracker.store_init_configuration(flatten(recipe))
                     ids[name] = _IDS[name](tracker.tracker) if name in _IDS else None
@@ -81,8 +98,9 @@ def tracking(
             trackers.append(tracker)
 
         def log(record: dict[str, Any]) -> None:
+            figures = {name: value for name, value in record.items() if name != "step"}
             for tracker in trackers:
-                tracker.log({k: v for k, v in record.items() if k != "step"}, step=record["step"])
+                attempt(tracker, partial(tracker.log, figures, step=record["step"]))
 
         yield log
 

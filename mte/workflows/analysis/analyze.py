@@ -70,7 +70,7 @@ class SampledRun:
         encoder, device = run.encoder(), start_processes(config.device).device
         size = encoder.preprocessing.image_size
         check_conditions(encoder.backbone, size, config.shifts or (), config.sizes or ())
-        sample, notes = run.sample(train, test)
+        sample, notes = run.sample(train, test, device)
         sample = sample.at_most(config.bank, config.queries)
         readout = run.readout(encoder)
         if readout is None and run.recipe.mte.enabled:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from mte.backbones.config import Model, model_name
-from mte.backbones.sizes import show_size
+from mte.backbones.sizes import nearest_side, show_size
 from mte.core.collectives import process_index
 from mte.core.config import parse_config
 from mte.core.errors import UserError, suggest
@@ -108,7 +108,7 @@ def evaluate(
         on_main(lambda: results.check_folder(root, identity, written))
         folders = [root, root / results.BASELINE]
 
-    overlap, sizes_differ = _overlap(task, config, processes.device), _warn_of_sizes(encoders)
+    overlap, common_size = _overlap(task, config, processes.device), _warn_of_sizes(encoders)
     evaluated = []
     with (
         stop_requests() if protocol == "finetune" else nullcontext(lambda: False) as stop_requested
@@ -137,7 +137,10 @@ def evaluate(
     if baseline is not None:
         result["baseline"] = _describe(evaluated[1], task)
         result["difference"] = _difference(evaluated[0].outcome, evaluated[1].outcome, task)
-        result["difference"]["sizes_differ"] = sizes_differ
+        result["difference"] |= {
+            "sizes_differ": common_size is not None,
+            "common_size": common_size,
+        }
     on_main(lambda: _save(evaluated, task, result | identity.record()))
     return result
 
@@ -155,6 +158,8 @@ def _open_task(train: Any, test: Any, config: EvaluationConfig) -> Task:
     if isinstance(config, SegmentConfig):
         if test is None or config.folds is not None:
             raise UserError("Segmentation is not cross-validated. Give --test, and no folds.")
+        if config.data.group_column is not None:
+            raise UserError("Folders of images and masks have no columns. Drop data.group_column.")
         return Segmentation(train, test, config)
     tunes = isinstance(config, FinetuneConfig)
     again = tunes or (isinstance(config, LinearConfig) and config.mode == "augmented")
@@ -180,15 +185,18 @@ def _overlap(task: Task, config: EvaluationConfig, device: torch.device) -> int 
     return count
 
 
-def _warn_of_sizes(encoders: list[Encoder]) -> bool:
-    """Whether the model and its baseline see the images at different sizes."""
+def _warn_of_sizes(encoders: list[Encoder]) -> int | None:
+    """If the model and its baseline see the images at different sizes, one that both take."""
     sizes = [encoder.preprocessing.image_size for encoder in encoders if encoder.name != PIXELS]
-    if (differ := len(set(sizes)) > 1) and process_index() == 0:
+    if len(set(sizes)) < 2:
+        return None
+    side = nearest_side([encoder.backbone for encoder in encoders], sizes[0][0])
+    if process_index() == 0:
         logger.warning(
             f"The model sees images of size {show_size(sizes[0])}, and the baseline of "
-            f"{show_size(sizes[1])}. To compare like with like, add --image-size {sizes[0][0]}."
+            f"{show_size(sizes[1])}. To compare like with like, add --image-size {side}."
         )
-    return differ
+    return side
 
 
 def _written(protocol: str, has_baseline: bool) -> list[str]:

@@ -129,6 +129,12 @@ def _recipe(
     if encoder.name.startswith(RANDOM):
         # Layer decay protects what was learnt, and here would only handicap the baseline.
         derived["optimizer"] = {"layer_decay": 1.0}
+        if preset == "few":  # and so do its low rate and its frozen start
+            derived["optimizer"] |= {
+                "lr": 1e-3,
+                "lr_scale": {"heads": 1},
+                "freeze": {"backbone": 0},
+            }
         derived["backbone"] = encoder.spec.backbone.model_dump(
             exclude={"weights", "drop_path"}, exclude_unset=True
         )
@@ -143,7 +149,7 @@ def _preset(encoder: Encoder, images: int, origin: Origin) -> str:
         modules = (type(module).__name__ for module in encoder.modules())
         if not any("Attention" in name for name in modules):
             return "convolutional"
-        if images <= _FEW_IMAGES and not encoder.name.startswith(RANDOM):
+        if images <= _FEW_IMAGES:
             return "few"
     return "small" if max(encoder.preprocessing.image_size) <= _SMALL_SIDE else "published"
 

@@ -78,20 +78,21 @@ def assemble(
         # Built before any data is read, so that an impossible recipe fails at once.
         draft = _new_backbone(recipe, _USUAL_CHANNELS)
     source = _training_source(recipe) if source is None else source
-    start = _starting_encoder(recipe, source, draft) if start is None else start
+    if recipe.views.pool is not None and source.is_random:
+        raise UserError(
+            "views.pool fixes the views of each image, and data.train gives another version of it "
+            "at every read. Set views.pool=null, or take the random transform out of the dataset."
+        )
     if earlier is not None:
-        recipe = earlier.with_its_kernels(recipe)
-        if inherited := earlier.preprocessing():
-            size = recipe.views.image_size
-            start = start.replace(
-                preprocessing=fit_preprocessing(source, recipe.data, size, inherited)
-            )
+        recipe = earlier.with_its_parts(recipe)
+    if start is None:
+        start = _starting_encoder(recipe, source, draft, earlier.preprocessing() if earlier else None)
     check_backbone(recipe, start.backbone)
     classes = None if source.classes is None else len(source.classes)
     teacher = _frozen_teacher(recipe)
     learner = _new_learner(recipe, start, teacher, classes, len(source))
     if earlier is not None:
-        earlier.hand_over(learner, start.spec)
+        earlier.hand_over(learner, start.spec, recipe.optimizer)
     check_batch(learner, split)
     if warning := variance_warning(recipe.views, start.preprocessing, source):
         logger.warning(warning)
@@ -194,10 +195,12 @@ def _training_source(recipe: Recipe) -> Source:
     return source
 
 
-def _starting_encoder(recipe: Recipe, source: Source, draft: Backbone | None) -> Encoder:
+def _starting_encoder(
+    recipe: Recipe, source: Source, draft: Backbone | None, earlier: Preprocessing | None
+) -> Encoder:
     size = recipe.views.image_size
     if draft is not None:
-        preprocessing = fit_preprocessing(source, recipe.data, size)
+        preprocessing = fit_preprocessing(source, recipe.data, size, earlier)
         if preprocessing.channels != _USUAL_CHANNELS:
             draft = _new_backbone(recipe, preprocessing.channels)
         return Encoder(draft, _spec(recipe, preprocessing.channels), preprocessing)
@@ -205,7 +208,7 @@ def _starting_encoder(recipe: Recipe, source: Source, draft: Backbone | None) ->
     fitted: list[Preprocessing] = []
 
     def channels(inherited: Preprocessing) -> int:
-        fitted.append(fit_preprocessing(source, recipe.data, size, inherited))
+        fitted.append(fit_preprocessing(source, recipe.data, size, earlier or inherited))
         return fitted[-1].channels
 
     loaded = recipe.starting_weights(size, channels)
@@ -223,16 +226,14 @@ def _knn_monitor(
     recipe: Recipe, source: Source, preprocessing: Preprocessing, device: torch.device
 ) -> KnnMonitor | None:
     val = None if recipe.data.val is None else open_source(recipe.data.val, recipe.data)
-    sample = watched_images(source, val, recipe.monitor, device, recipe.data.workers)
+    sample = watched_images(source, val, recipe.monitor, device)
     return (
         None if sample is None else KnnMonitor(sample, preprocessing, device, recipe.data.workers)
     )
 
 
 def _reuse_frozen_work(recipe: Recipe, learner: ObjectiveLearner, images: int) -> None:
-    # After an earlier run, the teacher's frozen blocks are not the student's.
-    differs = recipe.backbone.drop_path or (recipe.train.start_from and learner.teacher is not None)
-    blocks = 0 if differs else recipe.optimizer.frozen_blocks
+    blocks = 0 if recipe.backbone.drop_path else recipe.optimizer.frozen_blocks
     pooled_views, limit = images * (recipe.views.pool or 0), recipe.train.cache_mb << 20
     if not learner.reuse_frozen_work(blocks, pooled_views, limit) and pooled_views:
         logger.warning(

@@ -1,6 +1,7 @@
 """Refuses a recipe that cannot work, and says which of MTE's parts a run really has."""
 
 import logging
+from collections.abc import Collection
 
 from mte.core.backbone import Backbone
 from mte.core.batch import BatchSplit
@@ -11,6 +12,11 @@ from mte.objectives import find_objective
 from mte.recipe.loading import Recipe
 
 logger = logging.getLogger(__name__)
+
+_REPLACED_BY_A_TRANSFORM = [
+    *("global_scale", "aspect", "flip", "vertical_flip", "quarter_turn", "randaugment", "jitter"),
+    *("jitter_strength", "grey", "blur", "blur_sigma", "solarize"),
+]
 
 
 def describe_mte(learner: ObjectiveLearner) -> str:
@@ -32,6 +38,25 @@ def warn_of_idle_keys(recipe: Recipe, backbone: Backbone) -> None:
             "This backbone takes no auxiliary CLS tokens, so MTE has only pooled tokens, and these "
             f"keys have no effect: {', '.join(f'mte.{key}' for key in stated)}."
         )
+
+
+def warn_of_idle_overrides(recipe: Recipe, given: Collection[str]) -> None:
+    """Of the keys that the caller gave. A recipe's own may rightly serve its other uses."""
+    objective = find_objective(recipe.objective)[0]
+    idle: dict[str, Collection[str]] = {}
+    if not recipe.mte.enabled:
+        idle["MTE is off"] = {key for key in given if key.startswith("mte.")} - {"mte.enabled"}
+    if not objective.has_teacher or objective.teacher_is_frozen:
+        idle["This objective has no moving average"] = {
+            "teacher.momentum",
+            "teacher.final_momentum",
+        }
+    if recipe.views.transform is not None:
+        keys = ["global_scale"] if recipe.views.local_count else _REPLACED_BY_A_TRANSFORM
+        idle["views.transform makes the views"] = {f"views.{key}" for key in keys}
+    for reason, candidates in idle.items():
+        if found := sorted(set(candidates) & set(given)):
+            logger.warning(f"{reason}, so these keys have no effect: {', '.join(found)}.")
 
 
 def check_objective(recipe: Recipe) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import median
@@ -10,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from mte.backbones.sizes import nearest_side
 from mte.core.backbone import Backbone
-from mte.core.errors import UserError
 from mte.data.sources import Source
 from mte.data.survey import Survey
 from mte.engine.parallel.launch import Processes
@@ -72,13 +71,13 @@ class _Chooser:
                 min(self.teacher.preprocessing.image_size),
                 "the teacher was trained at it",
             )
-        return _nearest_side(self.backbone, wanted), reason
+        return nearest_side([self.backbone], wanted), reason
 
     def teacher_size(self) -> tuple[int | None, str]:
         side = min(self.recipe.views.image_size)
         if self.teacher is None or min(self.teacher.preprocessing.image_size) <= side:
             return None, "the teacher's own size is no larger than the views"
-        return _nearest_side(self.teacher.backbone, side), "the views hold no more detail"
+        return nearest_side([self.teacher.backbone], side), "the views hold no more detail"
 
     def views_preset(self) -> tuple[str, str]:
         colours = [sample for sample in self.survey.samples if sample.shape[2] == 3]
@@ -107,6 +106,8 @@ class _Chooser:
 
     def views_pool(self) -> tuple[int | None, str]:
         has_trunk = self.recipe.optimizer.frozen_blocks and self.backbone.splits
+        if self.recipe.views.transform is not None or self.source.is_random:
+            return None, "a transform of yours makes the views"
         if self.on_gpu or self.recipe.data.streaming or not (has_trunk or self.teacher):
             return None, "fresh views cost little more here"
         if (size := min(8, round(_POOLED_VIEWS / len(self.source)))) < 3:
@@ -142,11 +143,3 @@ class _Chooser:
             return self.recipe.starting_weights(None).backbone
         spec = BackboneSpec(backbone=config, position=self.recipe.position, image_size=(224, 224))
         return build_backbone(spec)
-
-
-def _nearest_side(backbone: Backbone, wanted: int) -> int:
-    for side in sorted(range(1, 2 * wanted + 32), key=lambda side: abs(side - wanted)):
-        with suppress(UserError):
-            backbone.grid((side, side))
-            return side
-    raise UserError(f"The backbone takes no size near {wanted} pixels. Give views.size.")

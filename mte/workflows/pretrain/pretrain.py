@@ -4,10 +4,12 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from mte.core.config import flatten
 from mte.core.errors import UserError
 from mte.core.messages import called_by_user
-from mte.core.overrides import Overrides
-from mte.recipe.loading import load_recipe, origin_of_run
+from mte.core.overrides import Overrides, parse_overrides
+from mte.recipe.loading import Recipe, load_recipe, origin_of_run
+from mte.workflows.pretrain.checks import warn_of_idle_overrides
 from mte.workflows.pretrain.dry_run import plan_run
 from mte.workflows.pretrain.training import train_recipe
 
@@ -28,6 +30,7 @@ def pretrain(
     `callback` gets each record of metrics.jsonl as it is written, on the main process.
     """
     loaded = load_recipe(recipe, overrides, origin_of_run(out))
+    warn_of_idle_overrides(loaded, flatten(parse_overrides(overrides, Recipe)))
     if dry_run:
         return plan_run(loaded, out)
     if out is None:

@@ -31,24 +31,29 @@ def run_folder(
         facts["backbone.weights"] = f"fingerprint {run.start.digest(any_hardware=True)}"
     if run.frozen_teacher is not None:
         facts["teacher.weights"] = f"fingerprint {run.frozen_teacher.digest(any_hardware=True)}"
-    if run.learner.couples_images():
+    stored, images = read_manifest(out), outline(run.source)
+    # The first release overlooked a BatchNorm within the objective, and its runs stay as they were.
+    if run.learner.couples_images() and ACCUMULATION in (stored["identity"] or [ACCUMULATION]):
         facts[ACCUMULATION] = run.split.accumulation
     if run.earlier is not None:
         facts["train.start_from"] = run.earlier
 
-    stored, images = read_manifest(out), outline(run.source)
     notes = {"images": images, "data_changes": stored.get("data_changes", [])}
     longer = f"To train it for longer, give train.start_from={os.fspath(out)} with a new --out."
     advice = {"train.steps": longer, "train.epochs": longer}
-    accepts = recipe.train.accept_changed_data
+    # Changed images would change a finished backbone's normalisation, with no step to follow it.
+    finished = os.path.exists(Path(out).expanduser() / "summary.json")
+    accepts = recipe.train.accept_changed_data and not finished
     if (before := stored["identity"].get("data.train")) not in (None, facts["data.train"]):
         changes = (
             outline_changes(stored["images"], images, run.source) if "images" in stored else []
         )
         change = "; ".join(changes) or "the images, their names or their labels changed"
+        way = "add train.accept_changed_data=true"
+        if finished:
+            way = f"give train.start_from={os.fspath(out)} with a new --out"
         advice["data.train"] = (
-            f"In data.train, {change}. To go on with the images as they are now, add "
-            "train.accept_changed_data=true."
+            f"In data.train, {change}. To go on with the images as they are now, {way}."
         )
         when = datetime.now(UTC).isoformat(timespec="seconds")
         notes["data_changes"] = [

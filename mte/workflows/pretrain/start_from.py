@@ -3,21 +3,26 @@
 import math
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 
 from mte.core.backbone import Backbone
+from mte.core.config import flatten
 from mte.core.errors import UserError
 from mte.core.overrides import read_yaml
 from mte.core.preprocessing import Preprocessing
+from mte.engine.config import OptimizerConfig
+from mte.engine.groups import trained_parameters
 from mte.engine.parallel.launch import on_main
 from mte.engine.run.checkpoints import Checkpoint, newest_whole_checkpoint
 from mte.learner.learner import ObjectiveLearner
-from mte.models.building import BackboneSpec, resize_backbone
+from mte.models.building import BackboneSpec, resize_backbone, resolved_spec
 from mte.models.encoder import read_encoder
 from mte.models.strict import load_strictly
 from mte.recipe.loading import Recipe
 
 _KERNELS = "student.readout.pooling.weight"  # (tokens, dim, side²)
+_CLS_TOKENS = "student.readout.cls_tokens"
 
 
 class EarlierRun:
@@ -29,7 +34,7 @@ class EarlierRun:
                 f"train.start_from: {run} is not a run with a checkpoint. To take only a backbone, "
                 "give backbone.weights."
             )
-        self._checkpoint = Checkpoint(newest)
+        self._checkpoint, self._config = Checkpoint(newest), read_yaml(self._path / "config.yaml")
         self.fingerprint = (
             f"step {self._checkpoint.progress.step}, checksum {self._checkpoint.metadata['crc32']}"
         )
@@ -39,16 +44,20 @@ class EarlierRun:
         folder = self._path / "backbone"
         return read_encoder(folder).preprocessing if folder.is_dir() else None
 
-    def with_its_kernels(self, recipe: Recipe) -> Recipe:
-        """The pooling kernels keep their size, which would otherwise follow a larger grid."""
-        if recipe.mte.kernel_size is not None or _KERNELS not in self._checkpoint.names:
-            return recipe
-        side = math.isqrt(self._checkpoint[_KERNELS].shape[-1])
-        return recipe.model_copy(
-            update={"mte": recipe.mte.model_copy(update={"kernel_size": side})}
-        )
+    def with_its_parts(self, recipe: Recipe) -> Recipe:
+        """MTE's parts as the run really had them, where the same keys would now give others."""
+        names, kept = self._checkpoint.names, {}
+        if _KERNELS in names and recipe.mte.kernel_size is None:  # it would follow a larger grid
+            kept["kernel_size"] = math.isqrt(self._checkpoint[_KERNELS].shape[-1])
+        if _CLS_TOKENS not in names and recipe.mte.cls_tokens == self._config["mte"]["cls_tokens"]:
+            kept["cls_tokens"] = 0  # the first release gave timm's ViTs none
+        mte = recipe.mte.model_copy(update=kept if recipe.mte.enabled else {})
+        return recipe.model_copy(update={"mte": mte})
 
-    def hand_over(self, learner: ObjectiveLearner, spec: BackboneSpec) -> None:
+    def hand_over(
+        self, learner: ObjectiveLearner, spec: BackboneSpec, optimizer: OptimizerConfig
+    ) -> None:
+        self._check_architecture(resolved_spec(spec))
         parts = {"student": learner.student, "teacher": learner.teacher, "state": learner.state}
         modules = nn.ModuleDict({name: part for name, part in parts.items() if part is not None})
         names = (name for name in self._checkpoint.names if name.partition(".")[0] in parts)
@@ -65,13 +74,41 @@ class EarlierRun:
                 f"objective and the MTE keys of {self._path}. To take only its backbone, give "
                 "backbone.weights."
             ) from None
+        _match_frozen_parts(learner, optimizer)
+
+    def _check_architecture(self, spec: BackboneSpec) -> None:
+        """Heads or a rotary scheme change no tensor's shape, and would pass unnoticed."""
+        stored = {name: self._config[name] for name in ("backbone", "position")}
+        earlier = resolved_spec(BackboneSpec(image_size=spec.image_size, **stored))
+        free = {"backbone": {"weights", "drop_path", "layer_scale"}}
+        there, now = (
+            flatten(each.model_dump(mode="json", include=set(stored), exclude=free))
+            for each in (earlier, spec)
+        )
+        if keys := sorted(k for k in there.keys() | now.keys() if there.get(k) != now.get(k)):
+            raise UserError(
+                f"train.start_from: {self._path} has {keys[0]}={there.get(keys[0])}, and this "
+                f"recipe {now.get(keys[0])}. Repeat that run's backbone and position keys."
+            )
 
     def _resized(
         self, tensors: dict[str, Tensor], prefix: str, backbone: Backbone, spec: BackboneSpec
     ) -> dict[str, Tensor]:
         """One backbone's tensors, with the position tables at the new image size."""
-        sides = read_yaml(self._path / "config.yaml")["views"]["size"]
+        sides = self._config["views"]["size"]
         earlier, its_spec = resize_backbone(backbone, spec, (sides[0], sides[-1]))
         own = {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
         load_strictly(earlier, own, str(self._checkpoint.path))
         return resize_backbone(earlier, its_spec, spec.image_size)[0].state_dict(prefix=prefix)
+
+
+@torch.no_grad()
+def _match_frozen_parts(learner: ObjectiveLearner, optimizer: OptimizerConfig) -> None:
+    """What never trains is never averaged, so both networks take it from the one that is kept."""
+    if learner.teacher is None:
+        return
+    trained = {entry.name for entry in trained_parameters(learner, optimizer, total_steps=1)}
+    for name, average in learner.teacher.named_parameters():
+        if name not in trained:
+            own = learner.student.get_parameter(name)
+            own.copy_(average) if learner.objective.evaluates == "teacher" else average.copy_(own)

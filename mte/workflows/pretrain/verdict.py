@@ -30,10 +30,11 @@ class Verdict:
 
     def __init__(self, run: Assembly, knn: KnnMonitor, folder: Path) -> None:
         self._run, self._knn, self._folder = run, knn, folder / "best"
-        self._start = deepcopy(run.start.backbone)
+        self._start = deepcopy(run.learner.evaluated_backbone())
         self._hits: dict[int, Tensor] = {}  # by step
         self._best: tuple[int, float] | None = None  # its step and its score
-        self._keeps_best = run.recipe.backbone.weights is not None
+        self._weights = run.recipe.train.start_from or run.recipe.backbone.weights
+        self._keeps_best = self._weights is not None
 
     def due(self, step: int, total_steps: int) -> bool:
         return self._run.recipe.monitor.due(step, total_steps)
@@ -53,8 +54,9 @@ class Verdict:
     def conclude(self, step: int) -> dict[str, Any]:
         """The keys to add to the summary of a finished run."""
         knn, folds = self._knn, self._knn.sample.folds
-        for at, backbone in ((0, self._start), (step, self._run.learner.evaluated_backbone())):
-            if at not in self._hits:
+        for at, backbone in ((step, self._run.learner.evaluated_backbone()), (0, self._start)):
+            # An image may have become readable or unreadable since, and the two must pair up.
+            if at not in self._hits or len(self._hits[at]) != len(self._hits[step]):
                 self._hits[at] = knn.hits(backbone.to(self._run.loader.device))
         first, last = self._hits[0], self._hits[step]
         summary: dict[str, Any] = {
@@ -76,7 +78,7 @@ class Verdict:
             logger.warning(
                 f"The starting weights remain the best: k-NN {start:.1f}%, against at most "
                 f"{best:.1f}% after training (step {step}). Keep using "
-                f"{model_name(self._run.recipe.backbone.weights)}, or try again "
+                f"{model_name(self._weights)}, or try again "
                 "with a lower optimizer.lr or more optimizer.frozen_blocks."
             )
         elif best > end:

@@ -7,6 +7,8 @@ from mte.core.errors import UserError
 from mte.data.labels import require_labels
 from mte.data.sources import Source, open_source
 from mte.data.sources.base import Joined
+from mte.engine.parallel.launch import start_processes
+from mte.evaluation.overlap import can_vote
 from mte.evaluation.sample import Sample, some_classes
 from mte.recipe.loading import Recipe
 from mte.workflows.study.file import Cell, StudyConfig
@@ -51,7 +53,10 @@ class StudyData:
                     "study.classes draws the same classes from data.train and data.val, and they "
                     "do not have the same ones. Give both all the classes."
                 )
-        sample = Sample.of(train, test) if train.labelled() else Sample.cross_validated(test)
+        device = start_processes(cells[0].recipe.train.device).device
+        # A study of the first release goes on as it began, so that its runs still compare.
+        apart = (data.edition == 1 and train.labelled()) or can_vote(train, test, device)
+        sample = Sample.of(train, test) if apart else Sample.cross_validated(test)
         return cls(train, sample, held_out=False, whole=config.classes is None)
 
     def watching(self, recipe: Recipe) -> Recipe:

@@ -93,14 +93,15 @@ class StudyRuns:
             encoder, learner, summary = trained.encoder, trained.learner, trained.summary
             if not summary["finished"]:
                 return False
-        sample, passes = self.data.sample, split_batch(recipe.train, processes.count).accumulation
+        sample, trained_as = self.data.sample, read_manifest(folder.run(name))["identity"]
         result = {
             "mte_version": __version__,
             **{"group": cell.group, "arm": cell.arm, "point": cell.point, "seed": seed},
             "scores": score_run(encoder, learner, recipe, self.config, sample, processes.device),
             **{key: summary[key] for key in ("steps", "skipped_steps", "seconds")},
             "hardware": _hardware(processes),
-            "accumulation": passes if learner.couples_images() and not cell.untrained else None,
+            "accumulation": trained_as.get(ACCUMULATION),
+            "batch_size": trained_as.get("train.batch_size"),  # the recipe's may be `auto`
             "scoring": self._scoring(),
             "settings": self._identity(cell, seed).values,
         }
@@ -116,7 +117,9 @@ class StudyRuns:
             ACCUMULATION
         )
         if passes:
-            now = split_batch(cell.recipe.train, process_count()).accumulation
+            size = result.get("batch_size") or cell.recipe.train.batch_size
+            train = cell.recipe.train.model_copy(update={"batch_size": size})
+            now = split_batch(train, process_count()).accumulation
             complaint = f"In {self.folder.file}, {name} is the result of a different run"
             Identity({ACCUMULATION: now}).check({ACCUMULATION: passes}, complaint)
 
