@@ -19,7 +19,7 @@ from speed.contest import Clock, Order, in_child, race, ratio, started
 from torch.profiler import ProfilerActivity, profile
 
 from mte.backbones.config import BackboneConfig
-from mte.engine.allocator import keep_freed_memory
+from mte.cli.process import keep_freed_memory
 from mte.models.building import BackboneSpec, build_backbone
 
 LEARNED = ("learned", {})
@@ -87,7 +87,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def repeat(case: tuple[str, dict], arguments: argparse.Namespace, clock: Clock) -> None:
-    keep_freed_memory()  # as the training loop does
+    keep_freed_memory()  # as the `mte` command does
     step = Step(*case, arguments)
     for _ in clock.steps():
         step()

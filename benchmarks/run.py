@@ -18,6 +18,12 @@ from typing import Any
 # A library that asks for a GPU while it is imported would otherwise spoil CUDA for every fork.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
+from mte.cli.process import keep_freed_memory, limit_spinning
+
+# What the `mte` command does to its process, here for every side.
+limit_spinning()
+keep_freed_memory()
+
 import torch
 from speed.bench import Bench, describe_machine
 from speed.contest import in_child

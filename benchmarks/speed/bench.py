@@ -40,6 +40,7 @@ class Bench:
     device: torch.device
     cores: int
     compile: bool = False
+    bf16: bool = False  # as a GPU always is
     batch_multiplier: int = 1
     repeats: int | None = None
     round_seconds: float | None = None
@@ -103,7 +104,7 @@ class Bench:
             "train.checkpoint_every": 10**8,
             "train.compile": self.compile,
             "train.device": "auto" if self.on_gpu else "cpu",
-            "train.precision": "bf16" if self.on_gpu else "fp32",
+            "train.precision": "bf16" if self.on_gpu or self.bf16 else "fp32",
         }
         values = {**steady, **changes}
         batch = load_recipe(name, values).train.batch_size

@@ -187,6 +187,10 @@ def race(
 def ratio(over: Sequence[Round], under: Sequence[Round], clock: str = "seconds") -> dict[str, Any]:
     """Of the times of neighbouring rounds: the median, and the lowest and highest."""
     ratios = [getattr(a, clock) / getattr(b, clock) for a, b in zip(over, under, strict=True)]
+    return figure_of(ratios)
+
+
+def figure_of(ratios: Sequence[float]) -> dict[str, Any]:
     return {"figure": statistics.median(ratios), "spread": [min(ratios), max(ratios)]}
 
 

@@ -10,7 +10,6 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import mte
-from mte.engine.allocator import keep_freed_memory
 from mte.engine.parallel.launch import start_processes
 from mte.models.encoder import Encoder
 from mte.recipe.loading import Recipe
@@ -40,7 +39,6 @@ def models(folder: Path) -> dict[str, Build]:
 
 def infer(build: Build, batch: int, device: torch.device, threads: int, clock: Clock) -> None:
     torch.set_num_threads(threads)
-    keep_freed_memory()  # or page faults would depend on how each process built its model
     model, images = build().eval().to(device), torch.randn(batch, 3, 224, 224, device=device)
     with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, device.type == "cuda"):
         for _ in clock.steps():

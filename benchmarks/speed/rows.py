@@ -1,22 +1,31 @@
 """The measures. Each returns its details, in which `figure` is the one number that it is about."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import product
+from operator import truediv
 from typing import Any
 
+import timm
 import torch
 
+import mte
+from mte.data.sources import open_source
+from mte.evaluation.features import ReadingConfig, extract_features
 from mte.objectives import OBJECTIVES
+from mte.recipe.catalogue import shipped_recipes
 from mte.recipe.loading import Recipe
 
-from . import exported, ours, peer, views
+from . import exported, ours, peer, views, waiting
 from .bench import EPOCH, Bench
 from .contest import (
     Clock,
     Order,
     Round,
     alternate,
+    figure_of,
     in_child,
     interleave,
     race,
@@ -35,6 +44,10 @@ def small(objective: str, bench: Bench) -> Details:
 def vits(objective: str, bench: Bench) -> Details:
     recipe = bench.vits(objective, local_views=8, batch=8, mte=False)
     return _against_peer(bench, recipe, heavy=True)
+
+
+def in_bf16(row: Callable[[Bench], Details], bench: Bench) -> Details:
+    return row(replace(bench, bf16=True))
 
 
 def utilisation(bench: Bench) -> Details:
@@ -87,14 +100,15 @@ def mte_overhead(objective: str, local_views: int, batch: int, bench: Bench) -> 
 
 def mte_overhead_cifar10(bench: Bench) -> Details:
     """The figure is that of the dearest recipe."""
+    names = [name for name in OBJECTIVES if f"cifar10/{name}" in shipped_recipes()]
     recipes = {
         f"{name} {enabled}": bench.on_cifar10(f"cifar10/{name}", {"mte.enabled": enabled})
-        for name in OBJECTIVES
+        for name in names
         for enabled in (True, False)
     }
     rounds = bench.compare({key: bench.ours(recipe) for key, recipe in recipes.items()})
     details = {}
-    for name in OBJECTIVES:
+    for name in names:
         pair = {"on": rounds[f"{name} True"], "off": rounds[f"{name} False"]}
         details[name] = ratio(pair["on"], pair["off"]) | _summaries(pair, recipes[f"{name} True"])
     dearest = max(details.values(), key=lambda each: each["figure"])
@@ -131,6 +145,36 @@ def scaling(bench: Bench) -> Details:
         rounds = race(sides, order, repeats, bench.on_gpu)
     sizes = {"steps": [short_steps, 20 * short_steps], "images": [EPOCH // 10, EPOCH]}
     return ratio(rounds["long"], rounds["short"]) | sizes | _summaries(rounds, recipe)
+
+
+def checkpoint(bench: Bench) -> Details:
+    recipe = bench.vits("dino", local_views=0, batch=2, mte=True)
+    first, *later = in_child(partial(waiting.checkpoint_seconds, recipe, 1 + (bench.repeats or 3)))
+    shares = [each["held"] / each["whole"] for each in later]
+    return figure_of(shares) | {"first": first, "later": later}
+
+
+def busy_neighbour(bench: Bench) -> Details:
+    paces: dict[str, list[float]] = defaultdict(list)
+    for _, spins, busy in product(
+        range(bench.repeats or 3), (None, waiting.USUAL_SPINS), (False, True)
+    ):
+        name = ("usual " if spins else "") + ("busy" if busy else "idle")
+        paces[name].append(in_child(partial(waiting.demo_pace, busy, spins)))
+    return figure_of(list(map(truediv, paces["busy"], paces["idle"]))) | paces
+
+
+def embed_bf16(bench: Bench) -> Details:
+    def embed(precision: str, clock: Clock) -> None:
+        torch.set_num_threads(bench.cores)
+        keys = {"precision": precision, "device": "auto" if bench.on_gpu else "cpu"}
+        model = timm.create_model("vit_small_patch16_224")
+        encoder, source = mte.load_backbone(model).to(bench.device), open_source(bench.photos)
+        for _ in clock.steps():
+            extract_features(encoder, source, ReadingConfig(**keys))
+
+    rounds = bench.compare({name: partial(embed, name) for name in ("fp32", "bf16")}, heavy=True)
+    return ratio(rounds["fp32"], rounds["bf16"])
 
 
 def _against_peer(bench: Bench, recipe: Recipe, heavy: bool) -> Details:
@@ -170,12 +214,19 @@ ROWS: dict[str, Callable[[Bench], Details]] = {
     "small_mocov3": partial(small, "mocov3"),
     "vits_dino": partial(vits, "dino"),
     "vits_ibot": partial(vits, "ibot"),
+    "small_dino_bf16": partial(in_bf16, partial(small, "dino")),
+    "vits_dino_bf16": partial(in_bf16, partial(vits, "dino")),
+    "vits_ibot_bf16": partial(in_bf16, partial(vits, "ibot")),
     "utilisation": utilisation,
     "loader": partial(on_one_core, views.our_loader, views.peer_loader),
     "mte_overhead": partial(mte_overhead, "ibot", 0, 16),
     "photometric": partial(on_one_core, views.our_photometric, views.peer_photometric),
     "mte_overhead_multicrop": partial(mte_overhead, "dino", 8, 8),
+    "mte_overhead_multicrop_32": partial(mte_overhead, "dino", 8, 32),
     "mte_overhead_cifar10": mte_overhead_cifar10,
     "export": export,
     "scaling": scaling,
+    "checkpoint": checkpoint,
+    "busy_neighbour": busy_neighbour,
+    "embed_bf16": embed_bf16,
 }

@@ -21,6 +21,7 @@ from mte.cli import (
     report,
     study,
 )
+from mte.cli.process import keep_freed_memory, limit_spinning
 from mte.core.errors import UserError
 from mte.core.messages import show_messages
 
@@ -62,6 +63,8 @@ def _options(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command and exit: with status 2 and no traceback if the user can mend the cause."""
+    limit_spinning()
+    keep_freed_memory()
     show_messages()
     try:
         app(arguments, prog_name="mte")

@@ -15,12 +15,13 @@ def synchronised_batch_norm(
     """
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     axes = [0, *range(2, x.ndim)]
-    mean = mean_over_processes(wide.mean(axes, keepdim=True))
-    centred = wide - mean
-    # A second pass, because E[x²] − E[x]² cancels badly when the mean is large.
-    variance = mean_over_processes(centred.square().mean(axes, keepdim=True))
+    own_variance, own_mean = torch.var_mean(wide, axes, correction=0, keepdim=True)
+    # One collective, in float64 because E[x²] − E[x]² cancels badly when the mean is large.
+    own_mean = own_mean.double()
+    first, second = mean_over_processes(torch.stack([own_mean, own_variance + own_mean.square()]))
+    mean, variance = first.to(wide.dtype), (second - first.square()).clamp(min=0).to(wide.dtype)
     scale = torch.rsqrt(variance + eps)
-    y = centred * (scale if weight is None else scale * weight.view_as(scale))
+    y = (wide - mean) * (scale if weight is None else scale * weight.view_as(scale))
     if bias is not None:
         y = y + bias.view_as(scale)
     return y.to(x.dtype), mean.flatten(), variance.flatten()

@@ -1,8 +1,10 @@
 """What the training loop trains. The loop knows this interface and nothing behind it."""
 
 from abc import ABC, abstractmethod
+from collections import UserDict
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -18,6 +20,14 @@ class Role:
     kind: Kind  # `vector`: a bias or a norm's gain; `embedding`: a token or a position table
     layer: int  # as `Backbone.layer_of`; all that follows the blocks has the highest value
     copies: int = 1  # separate tensors stacked on the first axis, each with a norm of its own
+
+
+class Figures(UserDict[str, Any]):
+    """Numbers for the log. A slow one is given as a function, which runs only when it is read."""
+
+    def __getitem__(self, name: str) -> float:
+        figure = self.data[name]
+        return figure() if callable(figure) else figure
 
 
 class Learner(ABC):
@@ -50,5 +60,5 @@ class Learner(ABC):
         """End a step on all processes. `state` moves only if the boolean scalar `keep` is true."""
 
     @abstractmethod
-    def health(self, step: int, progress: float) -> dict[str, float]:
+    def health(self, step: int, progress: float) -> Mapping[str, float]:
         """Figures of the latest step, for the log. All processes call it; it may synchronise."""

@@ -126,7 +126,7 @@ class BaseObjective(nn.Module, ABC):
         """Figures of the latest step, for the log. All processes call it."""
         return {}
 
-    def symptoms(self, health: dict[str, float]) -> dict[str, str]:
+    def symptoms(self, health: Mapping[str, float]) -> dict[str, str]:
         """Each kind of collapse that `health` shows, with the settings that would mend it."""
         return {}
 

@@ -9,7 +9,7 @@ from typing import Protocol
 from mte.core.batch import Batch, BatchSplit
 from mte.core.collectives import gather_objects
 from mte.core.errors import UserError
-from mte.core.learner import Learner
+from mte.core.learner import Figures, Learner
 from mte.engine.config import OptimizerConfig, TeacherConfig, TrainConfig
 from mte.engine.display import Display
 from mte.engine.feed import Feed
@@ -113,15 +113,18 @@ def train(
             save_owed |= step % train.checkpoint_every == 0
             with pace.step(then_pause=logged or save_owed):
                 result = take_step(step - 1, pace.take(feed, split.accumulation), feed.has_failed)
+                recorder.tell_listeners()
                 stopping = stop_requested(feed.has_failed())
             if stopping and (error := next(filter(None, gather_objects(feed.error)), None)):
                 skips.take_back()
-                recorder.save(step - 1, pace.seconds)
+                recorder.save(step - 1, pace.seconds, wait=True)
                 raise UserError(f"{error}\nStep {step - 1} is saved, and the run can continue.")
             if logged:
-                record = _figures(result, schedules, step - 1, learner) | watch.figures()
+                recorder.catch_up()
+                record = Figures(_figures(result, schedules, step - 1, learner) | watch.figures())
                 with strategy.gathered(list(learner.state.parameters())):
-                    record |= pace.read() | learner.health(step, step / total_steps)
+                    record |= pace.read()
+                    record |= learner.health(step, step / total_steps)
                 display.note(record)
                 record |= _observe(due, step, strategy, display)
                 recorder.log(step, record, at_start if step == 1 else {})
@@ -130,7 +133,8 @@ def train(
                 healthy = watch.check(step)
                 # A checkpoint amid faulty steps would push a good one out, so it waits.
                 if (save_owed and healthy) or stopping or last:
-                    recorder.save(step, pace.seconds)
+                    with pace.saving():
+                        recorder.save(step, pace.seconds, wait=stopping or last)
                     save_owed = False
 
     if step < total_steps and processes.is_main:

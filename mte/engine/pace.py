@@ -27,6 +27,7 @@ class Pace:
         self._steps, self._busy, self._waited = 0, 0.0, 0.0  # since the last reading
         self._settled: tuple[float, float] | None = None  # busy and waited, after the first one
         self._advised = False
+        self._began, self._saving = earlier_seconds, 0.0
 
     def take(self, batches: Iterator[Batch], count: int) -> Iterator[Batch]:
         for _ in range(count):
@@ -49,6 +50,12 @@ class Pace:
         self._busy += elapsed
         self.seconds += elapsed
 
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        start = perf_counter()
+        yield
+        self._saving += perf_counter() - start
+
     def read(self) -> dict[str, float]:
         """Figures since the last reading. All processes call it; the longest wait is reported."""
         share = self._waited / self._busy
@@ -57,7 +64,9 @@ class Pace:
         speed = self._steps * self._batch_size / self._busy
         self._advise(self._busy, share * self._busy)
         self._steps, self._busy, self._waited = 0, 0.0, 0.0
-        return {"images_per_second": speed, "data_wait": share}
+        # Over the whole sitting, since most readings follow no checkpoint.
+        saving = self._saving / (self._saving + self.seconds - self._began)
+        return {"images_per_second": speed, "data_wait": share, "save_wait": saving}
 
     def _advise(self, busy: float, waited: float) -> None:
         if self._settled is None:  # the first reading includes the workers' start

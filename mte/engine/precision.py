@@ -35,10 +35,14 @@ def choose_precision(
         wanted = asked
     if device.type != "cuda":
         return wanted or ("bf16" if asked == "fastest" and _processor_has_bf16() else "fp32")
-    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    has_bf16 = gpu_has_bf16()
     if wanted == "bf16" and not has_bf16:
         raise UserError("This GPU has no bf16. Give train.precision=fp16 or fp32.")
     return wanted or ("bf16" if has_bf16 else "fp16")
+
+
+def gpu_has_bf16() -> bool:
+    return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def _processor_has_bf16() -> bool:

@@ -8,7 +8,6 @@ from torch import nn
 
 from mte.core.batch import BatchSplit
 from mte.core.learner import Learner
-from mte.engine.allocator import keep_freed_memory
 from mte.engine.config import OptimizerConfig, Precision
 from mte.engine.groups import trained_parameters
 from mte.engine.optimizer import build_optimizer
@@ -46,8 +45,6 @@ def strategy_for(
     precision: Precision,
     total_steps: int,
 ) -> Iterator[Strategy]:
-    if processes.device.type == "cpu":
-        keep_freed_memory()
     trained = trained_parameters(learner, config, total_steps)
     optimizer = build_optimizer(trained, config)
     model = Autocast(learner.student.train(), precision, processes.device)
@@ -55,7 +52,9 @@ def strategy_for(
         for parameter in set(model.parameters()) - {entry.parameter for entry in trained}:
             undo.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_(False)
-        undo.enter_context(shared_batch_norm([*learner_networks(learner), learner.state]))
+        undo.enter_context(
+            shared_batch_norm([*learner_networks(learner), learner.state], processes.device)
+        )
         # Steps seed the global generators, which are the caller's.
         gpus = [processes.device] if processes.device.type == "cuda" else []
         undo.enter_context(torch.random.fork_rng(gpus))

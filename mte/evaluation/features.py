@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import psutil
@@ -21,6 +21,7 @@ from mte.data.config import DataConfig
 from mte.data.evaluation import EvalBatch, eval_batches
 from mte.data.sources import Source
 from mte.engine.config import Device
+from mte.engine.precision import autocast, gpu_has_bf16
 from mte.evaluation.sharing import join_shares, own_share
 from mte.models.encoder import Encoder
 
@@ -39,6 +40,7 @@ class ReadingConfig(Config):
 
     data: DataConfig = DataConfig()
     device: Annotated[Device, Operational] = "auto"
+    precision: Literal["fp32", "bf16"] = "fp32"  # of the network; results are float32
     images_per_pass: Annotated[PositiveInt | None, Operational] = None  # null: by image size
 
     @field_validator("data")
@@ -49,6 +51,11 @@ class ReadingConfig(Config):
         if data.streaming:
             raise ValueError("only pretraining can stream. Drop data.streaming.")
         return data
+
+    def autocast(self, device: torch.device) -> torch.autocast:
+        if self.precision == "bf16" and device.type == "cuda" and not gpu_has_bf16():
+            raise UserError("This GPU has no bf16. Drop precision=bf16.")
+        return autocast(self.precision, device)
 
     def read_once(self) -> DataConfig:
         """The `data` keys for a command that reads each image once, and so caches none."""
@@ -68,7 +75,7 @@ def extract_features(
     """
     network, device = encoder if model is None else model, encoder.device
     batches = own_batches(source, encoder.preprocessing, device, config)
-    with frozen(network, device):
+    with frozen(network, device), config.autocast(device):
         return collect(lambda batch: network(batch.images), batches, source, device)
 
 

@@ -113,7 +113,9 @@ def _fit_augmented(
         for batch in loader.batches(0, steps):
             assert batch.labels is not None
             passes = batch.global_views[0].split(pass_size)
-            yield torch.cat([model(images) for images in passes]), batch.labels
+            with config.autocast(encoder.device):
+                features = torch.cat([model(images) for images in passes])
+            yield features.float(), batch.labels
 
     held_out = extract_features(encoder, task.train.subset(held), config, model).values
     width = held_out.shape[1]

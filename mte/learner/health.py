@@ -2,34 +2,42 @@
 
 import logging
 from collections import Counter
+from collections.abc import Mapping
+from functools import partial
 
-import torch
+import numpy as np
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from mte.core.collectives import gather, process_count, process_index
+from mte.core.learner import Figures
 
 logger = logging.getLogger(__name__)
 
 _MOST_IMAGES = 1024
 
 
-def feature_health(features: Tensor) -> dict[str, float]:
+def feature_health(features: Tensor) -> Figures:
     """Spread and RankMe of (batch, dim) features, over all processes."""
-    sample = gather(features[: max(1, _MOST_IMAGES // process_count())].float()).cpu().double()
+    sample = gather(features[: max(1, _MOST_IMAGES // process_count())].float())
     if len(sample) < 2 or not sample.isfinite().all():
-        return {}
-    unit = F.normalize(sample, dim=-1)
-    gram = sample @ sample.T if len(sample) < sample.shape[1] else sample.T @ sample
-    singular_values = torch.linalg.eigvalsh(gram).clamp(min=0).sqrt()
-    shares = F.normalize(singular_values, p=1, dim=0)
-    return {
-        "feature_spread": unit.var(0).sum().sqrt().item(),  # 0 if constant, 1 if spread evenly
-        "rankme": torch.special.entr(shares).sum().exp().item(),
-    }
+        return Figures()
+    # 0 if the features are constant, and 1 if they are spread evenly.
+    spread = F.normalize(sample, dim=-1).var(0).sum().sqrt().item()
+    return Figures(feature_spread=spread, rankme=partial(_rankme, sample.cpu().numpy().copy()))
 
 
-def feature_symptoms(health: dict[str, float]) -> dict[str, str]:
+def _rankme(features: NDArray[np.float32]) -> float:
+    wide = features.astype(np.float64)
+    gram = wide @ wide.T if len(wide) < wide.shape[1] else wide.T @ wide
+    eigenvalues = np.linalg.eigvalsh(gram)
+    singular_values = np.sqrt(eigenvalues[eigenvalues > 0])
+    shares = singular_values / singular_values.sum()
+    return float(np.exp(-(shares * np.log(shares)).sum()))
+
+
+def feature_symptoms(health: Mapping[str, float]) -> dict[str, str]:
     if health.get("feature_spread", 1) < 0.01:
         return {
             "constant embedding": "Every image gets nearly the same features. Lower optimizer.lr "

@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from mte.core.backbone import Backbone, Size
 from mte.core.collectives import mean_over_processes
 from mte.core.errors import UserError
-from mte.core.learner import Learner, Role
+from mte.core.learner import Figures, Learner, Role
 from mte.core.network import Network
 from mte.core.objective import BaseObjective, Objective, Setting
 from mte.core.randomness import seeded
@@ -146,9 +146,10 @@ class ObjectiveLearner(Learner):
         for objective in self.student.objectives.values():
             objective.commit(keep)
 
-    def health(self, step: int, progress: float) -> dict[str, float]:
+    def health(self, step: int, progress: float) -> Figures:
         features = self.student.latest_features
-        figures = ({} if features is None else feature_health(features)) | self.objective.health()
+        figures = Figures() if features is None else feature_health(features)
+        figures |= self.objective.health()
         symptoms = feature_symptoms(figures) | self.objective.symptoms(figures)
         self._watch.observe(symptoms, step, progress)
         if len(losses := self.student.latest_losses) > 1:

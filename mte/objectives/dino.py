@@ -1,6 +1,7 @@
 """DINO (Caron et al., 2021): match a centred, sharpened teacher across views."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -81,7 +82,7 @@ class Dino(Objective):
             "prototypes_in_use": len(winners.unique()) / possible,
         }
 
-    def symptoms(self, health: dict[str, float]) -> dict[str, str]:
+    def symptoms(self, health: Mapping[str, float]) -> dict[str, str]:
         c = self.config
         entropy, uniform = health["teacher_entropy"], math.log(c.prototypes)
         if uniform - entropy < 0.01:

@@ -28,6 +28,7 @@ HEALTH = {
     "rankme": ("RankMe", "The directions that a batch's features use."),
     "grad_norm": ("Gradient norm", "Before clipping. Spikes come before divergence."),
     "data_wait": ("Waiting for data", "The share of the time. If it is high, add workers."),
+    "save_wait": ("Waiting for checkpoints", "If it is high, raise train.checkpoint_every."),
     "teacher_entropy": ("Teacher's entropy", "Collapse at 0, and at ln(prototypes)."),
     "prototypes_in_use": ("Prototypes in use", "As a share of those that a batch could use."),
 }

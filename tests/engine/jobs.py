@@ -16,8 +16,10 @@ import mte
 from mte.core.collectives import process_index
 from mte.core.errors import UserError
 from mte.core.messages import show_messages
+from mte.engine.parallel import shared_batchnorm
 from mte.engine.parallel.launch import start_processes
 from mte.engine.stepper import Stepper
+from mte.engine.teacher import TeacherAverage
 from tests.engine import toy
 
 OBJECTIVES = ["dino", "ibot", "mocov3", "byol", "moby", "supervised"]
@@ -72,6 +74,24 @@ def toy_job(images, out, batch_norm=False, **settings):
     save_file(learner.tensors(), out / f"returned{process_index()}.safetensors")
 
 
+def counted(job, owner, method):
+    """Notes how many collectives each call of that method makes."""
+    original, counts = getattr(owner, method), []
+
+    def counting(*arguments):
+        with torch.profiler.profile() as profile:
+            result = original(*arguments)
+        counts.append(sum(event.name.startswith("c10d::") for event in profile.events()))
+        return result
+
+    def run(images, out):
+        with patch.object(owner, method, counting):
+            job(images, out)
+        (out / f"collectives{process_index()}.json").write_text(json.dumps(counts))
+
+    return run
+
+
 def spoil_twice(batch):
     return toy.bad_gradient({3})(toy.bad_image({1})(batch))
 
@@ -113,6 +133,12 @@ JOBS = {name: pretrain(name) for name in OBJECTIVES} | {
     "dinov2": pretrain("dinov2", "optimizer.freeze.backbone=0.5"),
     "dinov2 centred": pretrain("dinov2", "objective.balancing=centring"),
     "distill": pretrain("distill", f"teacher.weights={TEACHER}", "views.pool=2"),
+    "teacher counted": counted(
+        pretrain("dino", "backbone.depth=12", "train.steps=2"), TeacherAverage, "update"
+    ),
+    "norm counted": counted(
+        partial(toy_job, batch_norm=True, steps=1), shared_batchnorm, "_forward"
+    ),
     "toy loses data": partial(toy_job, device_batch_size=2, spoil=lose_data),
     "interrupted": interrupted(pretrain("ibot")),
     "continued": pretrain("ibot"),

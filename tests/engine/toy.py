@@ -155,7 +155,7 @@ def at_step(step, action):
 
 def results(records):
     """The records without their timings."""
-    return [record | {"images_per_second": 0, "data_wait": 0} for record in records]
+    return [record | {"images_per_second": 0, "data_wait": 0, "save_wait": 0} for record in records]
 
 
 def run(out, learner=None, *, optimizer=(), teacher=(), monitors=(), spoil=None, **settings):

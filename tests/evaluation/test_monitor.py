@@ -1,7 +1,9 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import mte
 from mte.data.sources import open_source
@@ -18,7 +20,7 @@ def fashion():
 
 def watch(train, val, preprocessing, device, **keys):
     return KnnMonitor(
-        watched_images(train, val, MonitorConfig(**keys), device, 0), preprocessing, device
+        watched_images(train, val, MonitorConfig(**keys), device), preprocessing, device
     )
 
 
@@ -83,3 +85,32 @@ def test_unlabelled_training_images_leave_the_bank_to_the_validation_set(
 )
 def test_when_it_is_due(every, steps):
     assert [step for step in range(11) if MonitorConfig(every=every).due(step, 10)] == steps
+
+
+def pictures_in(root, folders):
+    random = np.random.default_rng(len(str(root)))
+    for index, folder in enumerate(folders):
+        (root / folder).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(random.integers(0, 256, (16, 16, 3), np.uint8)).save(
+            root / folder / f"{index}.png"
+        )
+    return open_source(root)
+
+
+@pytest.mark.parametrize("folders", ["aaaaaa", "abcdef"])
+def test_folders_that_are_no_classes_are_not_scored(folders, device, tmp_path):
+    train = pictures_in(tmp_path, folders)
+    assert watched_images(train, None, MonitorConfig(use_train=True), device) is None
+
+
+def test_training_folders_that_are_other_classes_do_not_vote(device, tmp_path):
+    train, val = pictures_in(tmp_path / "train", "xy" * 6), pictures_in(tmp_path / "val", "ab" * 5)
+    sample = watched_images(train, val, MonitorConfig(), device)
+    assert (len(sample.bank), sample.folds is None) == (10, False)
+
+
+def test_an_overlap_is_noticed_in_a_small_part_of_the_bank(fashion, device):
+    train, val = fashion
+    config = MonitorConfig(bank=60)
+    assert watched_images(train, val, config, device).folds is None
+    assert watched_images(train, train.subset(range(100, 300)), config, device).folds is not None

@@ -8,7 +8,10 @@ import pytest
 import mte
 from tests.formats.commands import CURVES
 
-STORED = json.loads((Path(__file__).parent / "v1/curves.json").read_text())
+FOLDER = Path(__file__).parent / "v1"
+STORED = json.loads((FOLDER / "curves.json").read_text())
+# Where rounding on another processor sends the first release itself along another curve.
+ON_XEON = json.loads((FOLDER / "curves_on_xeon.json").read_text())
 
 
 @pytest.mark.parametrize("name", CURVES)
@@ -17,4 +20,5 @@ def test_loss_and_gradient_norm_are_the_stored_ones(name, tmp_path):
     records = list(map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines()))
     for figure, tolerance in (("loss", 1e-4), ("grad_norm", 1e-3)):
         curve = [record[figure] for record in records]
-        assert curve == pytest.approx(STORED[name][figure], rel=tolerance)
+        curves = (stored[name][figure] for stored in (STORED, ON_XEON) if name in stored)
+        assert curve in [pytest.approx(each, rel=tolerance) for each in curves]

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import mte
+from mte.objectives.ibot import Ibot
 
 
 class Options(mte.Config):
@@ -69,3 +70,24 @@ class Imitation(mte.BaseObjective):
         own, aim = (n.encode(this.batch.global_views) for n in (this.student, this.teacher))
         guess = this.student.apply_head("widen", own.global_token)
         return {"imitation": F.mse_loss(guess, aim.global_token)}
+
+
+class Regression(mte.Objective):
+    """Leaves the pass with a frozen teacher to its base class."""
+
+    teacher_is_frozen = True
+
+    def head(self, copies):
+        return mte.MlpHead(copies, [self.setting.dim, self.setting.teacher_dim])
+
+    def target(self, output, batch, progress):
+        return output
+
+    def image_loss(self, output, target):
+        return F.mse_loss(output, target)
+
+
+class Unmasked(Ibot):
+    def __init__(self, config, setting):
+        super().__init__(config, setting)
+        self.masks_patches = False

@@ -109,3 +109,16 @@ def test_a_frozen_teacher_sees_the_views_as_it_would_see_the_images(make_encoder
     )
     smaller = F.interpolate(images, 16, mode="bicubic", antialias=True)
     torch.testing.assert_close(found, encoder((smaller - mean) / std), atol=1e-4, rtol=0)
+
+
+def test_the_usual_pass_serves_a_frozen_teacher(quick, model, records, tmp_path):
+    keys = [*quick, "objective.name=tests.learner.plugins:Regression", f"teacher.weights={model}"]
+    mte.pretrain("tiny/byol", keys, out=tmp_path)
+    assert records(tmp_path)[-1]["loss_fused"] > 0
+
+
+def test_an_objective_may_decide_against_masks_as_it_is_built(quick, records, tmp_path):
+    mte.pretrain(
+        "tiny/ibot", [*quick, "objective.name=tests.learner.plugins:Unmasked"], out=tmp_path
+    )
+    assert {"loss_global", "loss_patch"} & records(tmp_path)[-1].keys() == {"loss_global"}

@@ -9,10 +9,13 @@ from torch.utils._pytree import tree_leaves
 
 from mte.data.loader import TrainLoader
 from mte.engine.parallel.launch import Processes
+from mte.engine.setup import place
+from mte.engine.skipping import SkipCount
 from mte.objectives import OBJECTIVES
 from mte.recipe.loading import load_recipe
 from mte.workflows.pretrain.assembly import assemble
 from mte.workflows.pretrain.training import train_recipe
+from tests.engine.jobs import TEACHER
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 
@@ -23,6 +26,8 @@ def recipe(objective, **changes):
         "backbone.drop_path": 0.1,
         "train": {"steps": 4, "batch_size": 4, "log_every": 100},
     }
+    if objective == "distill":
+        values["teacher.weights"] = str(TEACHER)
     return load_recipe(f"tiny/{objective}", values | changes)
 
 
@@ -50,8 +55,7 @@ def one_pass(learner, batch):
 def test_a_pass_stays_on_its_device_and_reads_nothing_back(objective):
     """Meta tensors hold no values, so `.item()` and any shape that depends on values raise."""
     run = assemble(recipe(objective), Processes(META))
-    for module in filter(None, (run.learner.student, run.learner.teacher, run.learner.state)):
-        module.to(META)
+    place(run.learner, SkipCount(scales_loss=False), META)
     with Operations() as operations:
         assert one_pass(run.learner, next(run.loader.batches(0, 1))).is_meta
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from types import MethodType
+from functools import partial
 
 import torch
 from timm.layers import BatchNormAct2d
@@ -17,7 +17,7 @@ _KNOWN = (_BatchNorm.forward, nn.SyncBatchNorm.forward, BatchNormAct2d.forward)
 
 
 @contextmanager
-def shared_batch_norm(networks: Iterable[nn.Module]) -> Iterator[None]:
+def shared_batch_norm(networks: Iterable[nn.Module], device: torch.device) -> Iterator[None]:
     """The layers stay in place under their own names and types; only their `forward` changes."""
     layers = {m for network in networks for m in network.modules() if isinstance(m, _BatchNorm)}
     if process_count() == 1:
@@ -28,7 +28,9 @@ def shared_batch_norm(networks: Iterable[nn.Module]) -> Iterator[None]:
             "synchronised across processes. Use torch's or timm's BatchNorm, or one process."
         )
     for layer in layers:
-        vars(layer)["forward"] = MethodType(_forward, layer)
+        # torch's own is fused, but only for CUDA. It shares the layer's weights and statistics.
+        fused = nn.SyncBatchNorm.convert_sync_batchnorm(layer) if device.type == "cuda" else None
+        vars(layer)["forward"] = partial(_forward, layer, fused)
     try:
         yield
     finally:
@@ -36,12 +38,16 @@ def shared_batch_norm(networks: Iterable[nn.Module]) -> Iterator[None]:
             del vars(layer)["forward"]
 
 
-def _forward(layer: _BatchNorm, x: Tensor) -> Tensor:
+def _forward(layer: _BatchNorm, fused: nn.Module | None, x: Tensor) -> Tensor:
     if not layer.training and layer.running_mean is not None:
         return type(layer).forward(layer, x)
-    y, mean, variance = synchronised_batch_norm(x, layer.weight, layer.bias, layer.eps)
-    if layer.training and layer.track_running_stats:
-        _track(layer, mean, variance, count=x.numel() // x.shape[1] * process_count())
+    if fused is not None:
+        fused.training = True
+        y = fused(x)
+    else:
+        y, mean, variance = synchronised_batch_norm(x, layer.weight, layer.bias, layer.eps)
+        if layer.training and layer.track_running_stats:
+            _track(layer, mean, variance, count=x.numel() // x.shape[1] * process_count())
     return layer.act(layer.drop(y)) if isinstance(layer, BatchNormAct2d) else y
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from itertools import accumulate, groupby
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from mte.engine.parallel import zero_internals as internals
 from mte.engine.parallel.launch import Processes
 from mte.engine.parallel.strategy import Shard, Strategy
 from mte.engine.parallel.zero_config import deepspeed_config
+
+_LOTS = 8
 
 
 def zero_strategy(
@@ -130,15 +133,17 @@ class _ShardedParameters(_ShardedOptimizer):
                     self._deepspeed.zero.register_external_parameter(owner, parameter)
 
     def gathered_in_turn(self, parameters: list[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
-        remaining = set(parameters)
-        for owned in self._owned.values():
-            if lot := [parameter for parameter in owned if parameter in remaining]:
-                remaining.difference_update(lot)
-                with self._deepspeed.zero.GatheredParameters(lot):
-                    yield lot
+        ends = list(accumulate(map(internals.whole_size, parameters)))
+        # Lots of about equal size: few messages, and only a part of the student whole at a time.
+        for _, pairs in groupby(
+            zip(ends, parameters, strict=True), lambda pair: (pair[0] - 1) * _LOTS // ends[-1]
+        ):
+            lot = [parameter for _, parameter in pairs]
+            with internals.gathered(lot):
+                yield lot
 
     def gathered(self, parameters: list[nn.Parameter]) -> AbstractContextManager[None]:
-        return self._deepspeed.zero.GatheredParameters(parameters, enabled=bool(parameters))
+        return internals.gathered(parameters)
 
     @contextmanager
     def whole(self) -> Iterator[None]:

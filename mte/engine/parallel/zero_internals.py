@@ -2,6 +2,8 @@
 
 import logging
 import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -51,6 +53,22 @@ def partition(optimizer: Any, parameter: nn.Parameter) -> tuple[Tensor, int, int
     """Stage 3: the flat shard with this process's part of the parameter, its offset and size."""
     index, offset, size = optimizer.grad_position[optimizer.get_param_id(parameter)]
     return optimizer.fp32_partitioned_groups_flat[index], offset, size
+
+
+def whole_size(parameter: Any) -> int:
+    """Stage 3, where a parameter that is not gathered has no elements."""
+    return parameter.ds_numel
+
+
+@contextmanager
+def gathered(parameters: Sequence[Any]) -> Iterator[None]:
+    """Stage 3, for reading. The public `GatheredParameters` sends an all-gather for each tensor."""
+    absent = [parameter for parameter in parameters if parameter.ds_status.name == "NOT_AVAILABLE"]
+    if absent:
+        absent[0].all_gather_coalesced(absent).wait()
+    yield
+    if absent:
+        absent[0].partition(param_list=absent)
 
 
 def wiring(module: nn.Module, copy: bool = True) -> dict[str, Any]:

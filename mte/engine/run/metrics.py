@@ -38,6 +38,7 @@ class MetricsLog:
         self, step: int, figures: Mapping[str, float], at_start: Mapping[str, float]
     ) -> dict[str, Any]:
         """Figures `at_start` were taken before the first step, which has no record of its own."""
+        figures = dict(figures)  # slow ones are worked out here, once
         record = {"step": step, **figures, **{f"{name}_start": x for name, x in at_start.items()}}
         finite = {name: x if math.isfinite(x) else None for name, x in record.items()}
         with writing(self._path):

@@ -15,13 +15,14 @@ from mte.engine.parallel.strategy import Shard, Strategy
 from mte.engine.run.checkpoints import Checkpoint
 
 
-def take_snapshot(modules: nn.Module, strategy: Strategy) -> dict[str, Tensor]:
-    """All processes call it. The main one gets copies on the CPU, and the others nothing."""
-    tensors = {}
+def take_snapshot(modules: nn.Module, strategy: Strategy, copies: dict[str, Tensor]) -> None:
+    """All processes call it. The main one fills `copies` on the CPU, over any earlier ones."""
 
     def add(name: str, tensor: Tensor) -> None:
         if process_index() == 0:
-            tensors[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            if name not in copies or copies[name].shape != tensor.shape:
+                copies[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            copies[name].copy_(tensor)
 
     with strategy.whole():
         for name, tensor in modules.state_dict().items():
@@ -34,7 +35,6 @@ def take_snapshot(modules: nn.Module, strategy: Strategy) -> dict[str, Tensor]:
         whole[shard.span.start : shard.span.stop] = shard.within(state)
         dist.reduce(whole, dst=0)
         add(name, whole.view(entry.shape))
-    return tensors
 
 
 def restore_modules(modules: nn.Module, checkpoint: Checkpoint) -> None:

@@ -51,9 +51,10 @@ def _per_image(
     encoder: Encoder, images: MaskedImages, config: SegmentConfig, row_of: RowOfImage
 ) -> Features:
     def rows_of(batch: EvalBatch) -> Tensor:
-        tokens = encoder.backbone.encode(batch.images)
+        with config.autocast(encoder.device):
+            tokens = encoder.backbone.encode(batch.images)
         assert tokens.patches is not None
-        grids = tokens.patches.unflatten(1, tokens.grid)
+        grids = tokens.patches.float().unflatten(1, tokens.grid)
         return torch.stack(list(map(row_of, batch.indices.tolist(), grids)))
 
     source, preprocessing = images.uncropped(encoder.preprocessing)

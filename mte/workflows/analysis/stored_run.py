@@ -99,7 +99,10 @@ class StoredRun:
             assert bank is not None
             note = "There are no test images, so a tenth of the training images stand in for them."
             return Sample.within(bank), [note]
-        if bank is None or (queries.labelled() and not can_vote(bank, queries, device)):
+        asked_for = bank is not None and train is not None and bank.labelled()
+        if bank is None or (
+            queries.labelled() and not (asked_for or can_vote(bank, queries, device))
+        ):
             return Sample.within(queries), ["Most of the test images serve as the bank."]
         return Sample.of(bank, queries), []
 

@@ -49,7 +49,7 @@ def predict(
     network = Classifier(encoder.backbone, saved.head).to(encoder.device).eval()
 
     def best(batch: Tensor) -> Tensor:
-        probability, label = network(batch).softmax(1).max(1)
+        probability, label = network(batch).float().softmax(1).max(1)
         return torch.stack([label.float(), probability], 1)
 
     answers = extract_features(encoder, images, config, best)

@@ -86,7 +86,9 @@ def assemble(
     if earlier is not None:
         recipe = earlier.with_its_parts(recipe)
     if start is None:
-        start = _starting_encoder(recipe, source, draft, earlier.preprocessing() if earlier else None)
+        start = _starting_encoder(
+            recipe, source, draft, earlier.preprocessing() if earlier else None
+        )
     check_backbone(recipe, start.backbone)
     classes = None if source.classes is None else len(source.classes)
     teacher = _frozen_teacher(recipe)

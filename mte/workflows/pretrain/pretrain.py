@@ -27,7 +27,7 @@ def pretrain(
 
     `overrides` is a list such as `["train.steps=100"]`, or a mapping. Returns the run's summary.
     With `dry_run`, writes nothing and returns the derived values and the cost instead.
-    `callback` gets each record of metrics.jsonl as it is written, on the main process.
+    `callback` gets each record of metrics.jsonl within one more step, on the main process.
     """
     loaded = load_recipe(recipe, overrides, origin_of_run(out))
     warn_of_idle_overrides(loaded, flatten(parse_overrides(overrides, Recipe)))

@@ -41,6 +41,8 @@ COMPARED = [
 ]
 OTHERS = [
     ("zero2", "toy lars"),
+    ("zero3", "teacher counted"),
+    ("ddp", "norm counted"),
     *((launcher, "toy loses data") for launcher in ("ddp", "zero3")),
     *((launcher, job) for launcher in ZERO for job in ("bf16", "continued")),
     *((launcher, "interrupted") for launcher in ("ddp", "zero1", "zero3")),
@@ -98,7 +100,7 @@ def zero(images, root, alone):
         (
             name,
             released
-            if name == "zero3" and job in ("recomputed", "ibot", "plugin", *TOYS)
+            if name == "zero3" and job in ("recomputed", "ibot", "plugin", "teacher counted", *TOYS)
             else environments[name],
             job,
         )
@@ -173,6 +175,14 @@ def test_data_lost_on_one_process_within_a_step_saves_the_step_before(launched, 
     for out in (folder, root / f"unbroken {launcher}"):
         toy.run(out)
     assert_same_run(folder, out)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "job", "most"), [("zero3", "teacher counted", 16), ("ddp", "norm counted", 1)]
+)
+def test_few_messages_are_sent(launched, launcher, job, most):
+    counts = json.loads((launched(launcher, job) / "collectives0.json").read_text())
+    assert 1 <= min(counts) <= max(counts) <= most
 
 
 def test_lars_is_refused_under_zero_on_every_process(zero, root):

@@ -1,7 +1,9 @@
 import os
 import resource
 import signal
+import threading
 from contextlib import contextmanager
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,7 +11,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from mte.core.errors import UserError
-from mte.engine.run.checkpoints import list_checkpoints
+from mte.core.learner import Figures
+from mte.engine.run import recorder
+from mte.engine.run.checkpoints import list_checkpoints, write_checkpoint
 from mte.engine.run.metrics import MetricsLog
 from tests.engine.toy import Toy, at_step, results, run
 
@@ -150,3 +154,38 @@ def test_a_finished_run_is_restored_and_trains_nothing(tmp_path):
     again, same_outcome, same_records = run(tmp_path)
     assert (again.commits, same_outcome, same_records) == (0, outcome, records)
     torch.testing.assert_close(again.tensors(), first.tensors(), atol=0, rtol=0)
+
+
+def test_training_goes_on_while_the_state_of_its_step_is_written(tmp_path, monkeypatch):
+    moved_on, waits = threading.Event(), []
+
+    def slow_write(*arguments):
+        waits.append(moved_on.wait(60))
+        write_checkpoint(*arguments)
+
+    settings = {"steps": 6, "checkpoint_every": 3}
+    run(tmp_path / "quick", **settings)
+    monkeypatch.setattr(recorder, "write_checkpoint", slow_write)
+    _, _, records = run(tmp_path / "slow", spoil=at_step(5, moved_on.set), **settings)
+    assert waits == [True, True]
+    quick, slow = (
+        load_file(list_checkpoints(tmp_path / name / "checkpoints")[0])
+        for name in ("quick", "slow")
+    )
+    torch.testing.assert_close(slow, quick, atol=0, rtol=0)
+    assert [record["save_wait"] > 0 for record in records] == [False] * 3 + [True] * 3
+
+
+def test_a_write_that_failed_behind_the_training_ends_the_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(recorder, "write_checkpoint", Mock(side_effect=UserError("No room.")))
+    learner = Toy()
+    with pytest.raises(UserError, match="No room"):
+        run(tmp_path, learner, steps=100, checkpoint_every=3)
+    assert learner.commits <= 6
+
+
+def test_a_slow_figure_is_worked_out_while_training_goes_on(tmp_path):
+    learner, moved_on = Toy(), threading.Event()
+    learner.health = lambda *_: Figures(slow=lambda: float(moved_on.wait(60)))
+    _, _, records = run(tmp_path, learner, log_every=6, spoil=at_step(3, moved_on.set))
+    assert [record["slow"] for record in records] == [1, 1]

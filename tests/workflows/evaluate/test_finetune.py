@@ -77,7 +77,7 @@ def test_the_untrained_baseline_gets_the_same_steps_without_layer_decay(model, c
     assert result["steps"] == result["baseline"]["steps"] == 4
     assert result["n_train"] == json.loads((tmp_path / "summary.json").read_text())["images"] == 18
     configs = [read_yaml(folder / "config.yaml") for folder in (tmp_path, tmp_path / "baseline")]
-    assert [config["optimizer"]["layer_decay"] for config in configs] == [0.75, 1]
+    assert [config["optimizer"]["layer_decay"] for config in configs] == [0.85, 1]
 
 
 def test_a_stopped_run_gives_no_score_and_continues_to_the_same_weights(

@@ -10,7 +10,9 @@ from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold, cross
 from sklearn.neighbors import KNeighborsClassifier
 
 import mte
+from mte.data.config import DataConfig
 from mte.data.sources import open_source
+from mte.evaluation.probe import ProbeConfig, split_training
 from mte.workflows.evaluate.results import write_csv
 
 GROUPED = ["data.group_column=patient"]
@@ -152,3 +154,36 @@ def test_no_cell_of_a_csv_is_a_formula(tmp_path, caplog):
     assert [row["label"] for row in written] == ["'=1+1", "'@a", "'-c", "' +b", *cells[4:]]
     assert [row["path"] for row in written] == ["./=1+1", "./@a", "./-c", "./ +b", *cells[4:]]
     assert "4 cells" in caplog.text
+
+
+def test_the_size_that_the_verdict_advises_suits_both_models(colours, make_encoder, tmp_path):
+    make_encoder(size=28, patch_size=14).save(tmp_path / "a")
+    make_encoder(size=48, patch_size=6).save(tmp_path / "b")
+    result = mte.evaluate("knn", tmp_path / "a", baseline=tmp_path / "b", **colours)
+    assert result["difference"]["common_size"] == 42
+
+
+def test_the_probe_is_chosen_on_whole_groups_with_any_seed():
+    labels, groups = np.arange(120) % 3, np.arange(120) // 4
+    kept, held = split_training(labels, ProbeConfig(seed=2**40), groups)
+    assert len(held) == 120 - len(kept) > 0
+    assert not set(groups[kept]) & set(groups[held])
+
+
+def test_a_list_of_paths_alone_needs_no_label_column(listed):
+    (paths := listed.with_name("paths.csv")).write_text("path\n0.png\n1.png")
+    assert open_source(paths, DataConfig(label_column="finding")).labels is None
+
+
+@pytest.mark.parametrize("protocol", ["knn", "linear"])
+def test_bf16_is_taken_only_when_asked_for_and_changes_little(protocol, listed, model):
+    exact, rounded = (
+        mte.embed(model, listed, keys)["features"] for keys in ([], ["precision=bf16"])
+    )
+    assert rounded.dtype == np.float32
+    assert 1e-4 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 2e-2
+    first, second = (
+        mte.evaluate(protocol, model, keys, train=listed)["top1"]
+        for keys in ([], ["precision=bf16"])
+    )
+    assert second == pytest.approx(first, abs=5)

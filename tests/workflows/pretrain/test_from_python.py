@@ -6,12 +6,15 @@ import random
 import signal
 import subprocess
 import sys
+from itertools import count
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import timm
 import torch
 import torch.nn.functional as F
+from accelerate import tracking
 from lightly.transforms import DINOTransform
 from PIL import Image
 from safetensors.torch import load_file
@@ -22,7 +25,7 @@ import mte
 from mte.engine.parallel.launch import Processes
 from mte.recipe.loading import load_recipe
 from mte.workflows.pretrain.assembly import assemble
-from tests.engine.launching import assert_same_run
+from tests.engine.launching import assert_same_run, final_state
 
 CROP = v2.Compose([v2.RandomResizedCrop(32), v2.RandomHorizontalFlip()])
 
@@ -218,3 +221,67 @@ def test_an_encoder_or_a_timm_model_stands_for_a_model(model, colours, quick, tm
     for _ in ("begun", "continued"):
         assert mte.pretrain("tiny/distill", keys, out=tmp_path / "run")["finished"]
     torch.testing.assert_close(resnet.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("key", ["backbone.heads=1", "backbone.position=learned,rope"])
+def test_an_earlier_run_of_another_architecture_is_refused(key, quick, tmp_path):
+    mte.pretrain("tiny/byol", quick, out=tmp_path)
+    with pytest.raises(mte.UserError, match="Repeat that run's backbone"):
+        mte.pretrain("tiny/byol", [*quick, key, f"train.start_from={tmp_path}"], dry_run=True)
+
+
+def test_an_earlier_run_goes_on_with_grey_images_and_frozen_blocks(quick, tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    mte.pretrain("tiny/dino", [*quick, "teacher.momentum=0.5"], out=first)
+    keys = [*quick, f"train.start_from={first}", "optimizer.frozen_blocks=1"]
+    mte.pretrain("tiny/dino", [*keys, "data.train=builtin:fashion-mnist#test"], out=second)
+    before, after = (mte.load_backbone(run) for run in (first, second))
+    assert after.preprocessing == before.preprocessing
+    saved, name = final_state(second), "blocks.0.mlp.fc1.weight"
+    for network in ("student", "teacher"):
+        assert torch.equal(saved[f"{network}.backbone.{name}"], before.backbone.state_dict()[name])
+
+
+def test_the_verdict_is_against_the_earlier_run_at_every_repeat(quick, colours, tmp_path):
+    keys = [*quick, f"data.val={colours['train']}", "optimizer.lr=0.1"]
+    first = mte.pretrain("tiny/byol", keys, out=tmp_path / "first")
+    for _ in range(2):
+        again = [*keys, f"train.start_from={tmp_path / 'first'}"]
+        assert (
+            mte.pretrain("tiny/byol", again, out=tmp_path / "second")["knn_start"]
+            == first["knn_end"]
+        )
+
+
+def test_a_transform_that_fails_saves_the_run(pictures, tmp_path):
+    calls = count()
+
+    def failing(image):
+        return CROP(image) if next(calls) < 40 else 1 / 0
+
+    keys = {"data.train": pictures, "views.transform": failing, "data.workers": 0}
+    with pytest.raises(mte.UserError, match=r"(?s)ZeroDivisionError.*Step 2 is saved"):
+        mte.pretrain("tiny/byol", keys, out=tmp_path)
+
+
+def test_a_random_dataset_has_no_pool(pictures):
+    with pytest.raises(mte.UserError, match=r"Set views\.pool=null"):
+        first_batch({"data.train": ImageFolder(pictures, CROP), "views.pool": 2})
+
+
+def test_a_tracker_that_fails_does_not_end_the_run(quick, tmp_path, monkeypatch, caplog):
+    tracker = Mock(**{"log.side_effect": OSError("gone")})
+    tracker.name = "aim"
+    monkeypatch.setitem(tracking.LOGGER_TYPE_TO_CLASS, "aim", lambda **_: tracker)
+    monkeypatch.setattr("mte.workflows.pretrain.assembly.check_trackers", lambda _: None)
+    assert mte.pretrain("tiny/byol", [*quick, "train.trackers=aim"], out=tmp_path)["finished"]
+    assert (tracker.log.call_count, caplog.text.count("aim failed: gone")) == (3, 1)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "keys"),
+    [("byol", ["mte.enabled=false", "mte.ten=false"]), ("simclr", ["teacher.momentum=0.5"])],
+)
+def test_a_given_key_without_effect_is_warned_of(recipe, keys, quick, caplog):
+    mte.pretrain(f"tiny/{recipe}", [*quick, *keys], dry_run=True)
+    assert f"no effect: {keys[-1].partition('=')[0]}." in caplog.text

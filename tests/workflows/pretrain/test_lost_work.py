@@ -54,7 +54,7 @@ def test_a_closed_pipe_saves(quick, pictures, tmp_path):
 
 def test_images_that_vanish_save_a_run_that_ends_as_an_unbroken_one(images, tmp_path):
     keys, run = [f"data.train={images}", *LONG, "train.device_batch_size=4"], tmp_path / "run"
-    vanish = after_step(5, lambda: images.rename(tmp_path / "gone"))
+    vanish = after_step(4, lambda: images.rename(tmp_path / "gone"))
     with pytest.raises(mte.UserError, match="Step 5 is saved"):
         mte.pretrain("tiny/moby", keys, out=run, callback=vanish)
     (tmp_path / "gone").rename(images)
@@ -93,6 +93,9 @@ def test_a_mended_file_is_named_and_the_run_may_go_on(images, tmp_path):
     assert mte.pretrain("tiny/dino", keys, out=run)["finished"]
     (change,) = json.loads((run / "run.json").read_text())["data_changes"]
     assert "1.png" in change["change"]
+    file.unlink()
+    with pytest.raises(mte.UserError, match=r"as they are now, give train\.start_from"):
+        mte.pretrain("tiny/dino", [*keys, "train.accept_changed_data=true"], out=run)
 
 
 def test_a_finished_run_scores_new_validation_images_afresh(quick, colours, tmp_path):

@@ -78,9 +78,9 @@ def test_the_saved_backbone_is_the_evaluated_network_alone(objective, network, q
         (["tiny/dino", "train.batch_size=25"], "24"),
         (["tiny/mocov3", "train.batch_size=1"], "at least 2"),
         (["tiny/byol", "views.global_count=1"], "Set it to 2"),
-        # With the data missing too: the recipe is refused before any is read.
-        (["tiny/dino", "views.size=30", "data.train=absent"], "32"),
-        (["tiny/dino", "views.local_size=12", "data.train=absent"], "views.local_size"),
+        # With no images either: the recipe is refused before any is read.
+        (["tiny/dino", "views.size=30", "data.train=empty"], "32"),
+        (["tiny/dino", "views.local_size=12", "data.train=empty"], "views.local_size"),
     ],
     ids=str,
 )
