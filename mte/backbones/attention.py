@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from mte.backbones.positions import BlockPlan, Layout
 
+_FEW_QUERIES = {torch.float32: 32, torch.bfloat16: 288}
+
 
 class Attention(nn.Module):
     """Tensors are (batch, tokens, heads, head_dim), as the projections lay them out."""
@@ -65,9 +67,9 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tens
 
 def _plain_products_are_faster(q: Tensor, bias: Tensor | None) -> bool:
     """The CPU's fused kernel has a slow backward pass for few queries, and none for a bias."""
-    if not q.is_cpu or not q.requires_grad or q.dtype != torch.float32:
+    if not q.is_cpu or not q.requires_grad or torch.compiler.is_compiling():
         return False
-    return not torch.compiler.is_compiling() and (bias is not None or q.shape[2] <= 32)
+    return bias is not None or q.shape[2] <= _FEW_QUERIES.get(q.dtype, 0)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

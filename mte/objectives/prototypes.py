@@ -1,8 +1,7 @@
 """The head of DINO and iBOT: an MLP, a unit-length bottleneck, weight-normalised prototypes."""
 
 from collections.abc import Sequence
-from itertools import pairwise
-from typing import Any
+from itertools import pairwise, repeat
 
 import torch
 import torch.nn.functional as F
@@ -11,25 +10,7 @@ from torch import Tensor, nn
 from mte.core.roles import Stacked
 from mte.objectives.stacked import StackedLinear
 
-
-class _WeightNorm(torch.autograd.Function):
-    """gain · weight / ‖weight‖ along axis 1, with far fewer temporaries than autograd makes."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, gain: Tensor | None) -> Tensor:
-        buffer = weight.square()
-        inverse_norm = buffer.sum(1, keepdim=True).rsqrt()
-        scale = inverse_norm if gain is None else inverse_norm * gain
-        ctx.save_for_backward(weight, inverse_norm, scale)
-        return torch.mul(weight, scale, out=buffer)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
-        weight, inverse_norm, scale = ctx.saved_tensors
-        buffer = gradient * weight
-        along = buffer.sum(1, keepdim=True) * inverse_norm
-        torch.addcmul(gradient, weight, along * inverse_norm, value=-1, out=buffer)
-        return buffer.mul_(scale), along if ctx.needs_input_grad[1] else None
+_CACHED_WEIGHTS = 2**20
 
 
 class Prototypes(Stacked):
@@ -52,7 +33,20 @@ class Prototypes(Stacked):
         x = x.mean(0, keepdim=True) if self.copies == 1 else x / self.copies
         # Joining the copies makes their mean one product, so their own logits never exist.
         joined = x.movedim(0, -2).flatten(-2)  # (..., copies * bottleneck)
-        return joined @ _WeightNorm.apply(self.weight, self.gain).flatten(0, 1)
+        width, count = joined.shape[-1], self.weight.shape[-1]
+        if not x.is_cpu or joined.numel() >= width**2 or width * count <= _CACHED_WEIGHTS:
+            return _logits(joined, self.weight, self.gain)
+        # Where weights outnumber logits, a CPU is quicker with only a cacheful at a time.
+        columns = max(1, _CACHED_WEIGHTS // width)
+        gains = repeat(None) if self.gain is None else self.gain.split(columns, -1)
+        return torch.cat(
+            list(map(_logits, repeat(joined), self.weight.split(columns, -1), gains)), -1
+        )
+
+
+def _logits(x: Tensor, weight: Tensor, gain: Tensor | None) -> Tensor:
+    scale = weight.square().sum(1, keepdim=True).rsqrt()
+    return x @ (weight * (scale if gain is None else scale * gain)).flatten(0, 1)
 
 
 class PrototypeHead(nn.Module):

@@ -92,6 +92,20 @@ def test_value_and_gradient(section, copies):
     torch.testing.assert_close(*(torch.autograd.grad(y, x, direction) for y in (fast, literal)))
 
 
+@pytest.mark.parametrize("gain", [False, True])
+def test_prototypes_taken_a_few_at_a_time_give_the_same(gain, monkeypatch):
+    head = stacked_head(PROTOTYPES | {"learn_gain": gain})
+    x = torch.randn(COPIES, 2, 5, DIM).double()
+    whole = head(x)
+    monkeypatch.setattr("mte.objectives.prototypes._CACHED_WEIGHTS", COPIES * 4 * 2)
+    in_parts, direction = head(x), torch.randn_like(whole)
+    assert in_parts.grad_fn.name() == "CatBackward0"
+    torch.testing.assert_close(in_parts, whole)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, list(head.parameters()), direction) for y in (in_parts, whole))
+    )
+
+
 @pytest.mark.parametrize("name", ["adamw", "lars"])
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_optimiser_steps_equal_those_of_ten_separate_heads(objective, name):

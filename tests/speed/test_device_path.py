@@ -69,8 +69,9 @@ def test_a_pass_stays_on_its_device_and_reads_nothing_back(objective):
 
 
 @pytest.mark.parametrize("position", ["learned", "rope"])
-def test_attention_meets_the_conditions_of_the_flash_kernel(position):
+def test_attention_meets_the_conditions_of_the_flash_kernel(position, monkeypatch):
     """Half precision, no mask tensor and contiguous heads, with auxiliary tokens and masks."""
+    monkeypatch.setattr("mte.backbones.attention._FEW_QUERIES", {})  # which are for a CPU alone
     run = assemble(recipe("ibot", **{"backbone.position": position}), Processes(CPU))
     batch = next(run.loader.batches(0, 1))
     with torch.autocast("cpu", torch.bfloat16), Operations() as operations:
