@@ -1,6 +1,6 @@
 # Adapt public weights to your images in minutes (downloads DINOv2-S unless backbone.weights is given)
 base: _few_minutes.yaml
-objective: {name: simclr, hidden_dim: 1024, temperature: 0.2}
+objective: {name: simclr, hidden_dim: 1024, temperature: 0.3}
 backbone: {weights: "hf:facebook/dinov2-small"}
 mte: {cls_entry: first_trained_block}
 optimizer:

@@ -33,7 +33,7 @@ class _Budget:
     steps: tuple[int, int]
 
 
-_BUDGETS = {"cpu": _Budget(112, 8, (150, 250)), "cuda": _Budget(224, 20, (300, 3000))}
+_BUDGETS = {"cpu": _Budget(112, 16, (300, 400)), "cuda": _Budget(224, 20, (300, 3000))}
 
 
 def decide(
@@ -92,6 +92,8 @@ class _Chooser:
 
     def train_steps(self) -> tuple[int, str]:
         epochs, (fewest, most) = self.budget.epochs, self.budget.steps
+        if self.teacher is not None and not self.on_gpu:  # all of a student trains, which is slower
+            epochs, fewest, most = epochs // 2, fewest // 2, most // 2
         steps = epochs * len(self.source) // self.recipe.train.batch_size
         reason = f"{epochs} epochs are {steps:,} steps, and {fewest} to {most:,} suit {self.device}"
         return min(max(steps, fewest), most), reason
