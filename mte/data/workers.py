@@ -16,6 +16,8 @@ from mte.core.errors import UserError
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 _MOST_WORKERS = 12
+# One for each loader that has workers now. Loaders may end in any order, so only the last restores.
+_replaced_handlers: list[Any] = []
 
 
 def automatic_workers(device: torch.device) -> int:
@@ -57,7 +59,8 @@ def _watching_workers(workers: int) -> Iterator[None]:
         and hasattr(signal, "SIGCHLD")
         and threading.current_thread() is threading.main_thread()
     )
-    handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL) if handles else None
+    if handles:
+        _replaced_handlers.append(signal.signal(signal.SIGCHLD, signal.SIG_DFL))
     try:
         yield
     except (RuntimeError, ConnectionError, FileNotFoundError, EOFError) as error:
@@ -73,7 +76,9 @@ def _watching_workers(workers: int) -> Iterator[None]:
             "data.workers or data.cache_mb."
         ) from None
     finally:
-        if handler is not None and threading.current_thread() is threading.main_thread():
+        handler = _replaced_handlers.pop() if handles else None
+        is_last = handler is not None and not _replaced_handlers
+        if is_last and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGCHLD, handler)
 
 

@@ -10,10 +10,12 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 import mte
 from mte.cli.early import SECTIONS
 from mte.core.overrides import read_yaml
+from mte.data.workers import run_jobs
 from mte.recipe.loading import Recipe
 from tests.engine.launching import assert_same_run
 
@@ -198,3 +200,11 @@ def test_a_slip_is_reported_before_torch_is_imported(slip):
     code += f"from mte.cli.main import main; main(['pretrain', 'demo', '{slip}'])"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (2, "False\n")
+
+
+def test_a_loader_that_ends_leaves_the_workers_of_a_later_one_watched():
+    earlier, later = (run_jobs(abs, range(9), 1, torch.device("cpu")) for _ in range(2))
+    next(earlier), next(later)
+    earlier.close()
+    assert signal.getsignal(signal.SIGCHLD) == signal.SIG_DFL
+    later.close()
