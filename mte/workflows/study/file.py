@@ -30,11 +30,15 @@ Score = Literal["knn", "linear", "classifier"]
 
 
 class _GroupKeys(Config):
+    """The keys of a group that are neither a recipe's nor for one arm."""
+
     only: Annotated[tuple[str, ...], CommaSeparated] = ()
+    grid: Layer = Field(default_factory=dict)
 
     @classmethod
     def of(cls, group: Layer | None) -> Self:
-        return parse_config(cls, {"only": (group or {}).get("only") or ()}, "study.groups")
+        own = {k: v for k, v in (group or {}).items() if k in cls.model_fields and v is not None}
+        return parse_config(cls, own, "study.groups")
 
 
 class StudyConfig(Config):
@@ -63,6 +67,13 @@ class StudyConfig(Config):
             for name, only in (limits or {"": ()}).items()
         }
 
+    def grids_by_group(self) -> dict[str, Layer]:
+        """Flat. Where the study and the group list values for one key, the group's count."""
+        return {
+            name: flatten(self.grid) | flatten(_GroupKeys.of(group).grid)
+            for name, group in (self.groups or {"": None}).items()
+        }
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         mentioned = list(self.only)
@@ -88,7 +99,7 @@ class StudyConfig(Config):
                 )
         if len(set(self.seeds)) < len(self.seeds):
             raise ValueError("A seed is listed twice, which would count one run as two. Drop it.")
-        for key, values in flatten(self.grid).items():
+        for key, values in chain(*(grid.items() for grid in self.grids_by_group().values())):
             if (
                 not isinstance(values, list)
                 or not values
@@ -168,13 +179,14 @@ def _with_bases(path: Path, above: tuple[Path, ...] = ()) -> Layer:
 
 
 def _cells(config: StudyConfig, given: Layer, folder: Path, origin: Origin) -> Iterator[Cell]:
-    grid, running = flatten(config.grid), config.arms_by_group()
-    places = (product([group], product(*grid.values()), arms) for group, arms in running.items())
+    grids, running = config.grids_by_group(), config.arms_by_group()
+    places = (product([name], product(*grids[name].values()), running[name]) for name in running)
     for group, chosen, arm in chain.from_iterable(places):
         arms = running[group]
-        point = dict(zip(grid, chosen, strict=True))
+        point = dict(zip(grids[group], chosen, strict=True))
         in_group, in_arm = dict(config.groups.get(group) or {}), dict(config.arms[arm] or {})
-        in_group.pop("only", None)
+        for key in _GroupKeys.model_fields:
+            in_group.pop(key, None)
         in_both = in_group.pop("arms", {}).get(arm) or {}
         own = {key: in_arm.pop(key) for key in _ArmKeys.model_fields if key in in_arm}
         layers = (config.settings, in_group, given, in_arm, in_both, parse_overrides(point, Recipe))
@@ -203,8 +215,9 @@ def _recipe(name: str | None, layers: tuple[Layer, ...], folder: Path, origin: O
 
 
 def _check_size(config: StudyConfig) -> None:
-    count = sum(map(len, config.arms_by_group().values())) * len(config.seeds)
-    count *= prod(map(len, flatten(config.grid).values()))
+    points = {name: prod(map(len, grid.values())) for name, grid in config.grids_by_group().items()}
+    count = sum(points[name] * len(arms) for name, arms in config.arms_by_group().items())
+    count *= len(config.seeds)
     if count > _MOST_RUNS:
         raise UserError(f"The study has {count:,} runs, and may have {_MOST_RUNS:,}. Divide it.")
 
@@ -215,7 +228,7 @@ def _check_keys(config: StudyConfig, given: Layer) -> None:
     by_groups = {key for group in groups for key in flatten(group)}
     by_arms = {key for arm in config.arms.values() for key in flatten(arm or {})}
     by_arms |= {key.split(".", 2)[-1] for key in by_groups if key.startswith("arms.")}
-    grid, typed = flatten(config.grid).keys(), flatten(given).keys()
+    grid, typed = set(chain(*config.grids_by_group().values())), flatten(given).keys()
     if "recipe" in typed:
         raise UserError("The study's own keys begin with `study.`. Give study.recipe=NAME.")
     if "seed" in {*by_arms, *by_groups, *grid, *typed, *config.settings}:

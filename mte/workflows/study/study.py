@@ -40,7 +40,7 @@ def study(
     config, cells = read_study(file, overrides, origin)
     if out is None and not dry_run:
         raise UserError("The study needs a folder. Add --out DIR, or --dry-run to see its runs.")
-    if config.grid and config.held_out is None:
+    if any(cell.point for cell in cells) and config.held_out is None:
         logger.warning(
             "The grid is scored on the test images, so a value chosen from it would flatter the "
             "result. To tune, add study.held_out=0.1."

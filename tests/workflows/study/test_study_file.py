@@ -61,6 +61,22 @@ def test_a_group_runs_only_its_own_arms_and_compares_among_them(tmp_path):
     assert runs("study.only=a") == ["g.a"]
 
 
+def test_a_group_may_list_its_own_values_for_the_grid(tmp_path):
+    text = """
+grid: {optimizer.lr: [1, 2], optimizer.eps: [5]}
+groups: {g: {grid: }, h: {grid: {optimizer: {lr: [3]}, teacher.momentum: [0.1, 0.2]}}}
+"""
+    _, cells = read(tmp_path, PLAIN + text, "study.only=a")
+    assert [(c.group, c.recipe.optimizer.lr, c.recipe.optimizer.eps) for c in cells] == [
+        ("g", 1, 5),
+        ("g", 2, 5),
+        ("h", 3, 5),
+        ("h", 3, 5),
+    ]
+    assert [cell.recipe.teacher.momentum for cell in cells[2:]] == [0.1, 0.2]
+    assert len({cell.run_name(0) for cell in cells}) == 4
+
+
 @pytest.mark.parametrize(
     ("more", "argument", "cause"),
     [
@@ -81,6 +97,12 @@ def test_a_group_runs_only_its_own_arms_and_compares_among_them(tmp_path):
         ("  c: {time_of: b}\ngroups: {g: {only: [a, c]}}", "", "runs before"),
         ("grid: {optimizer.lr: 1}", "", "list of different values"),
         (f"grid: {{train.steps: {list(range(1, 200))}}}", "", "1,194 runs"),
+        ("groups: {g: {grid: [1]}}", "", "grid"),
+        ("groups: {g: {grid: {optimizer.lr: 1}}}", "", "list of different values"),
+        ("groups: {g: {grid: {optimizer.lr: [1]}}}", "optimizer.lr=2", "vary optimizer.lr"),
+        ("groups: {g: {grid: {seed: [1]}}}", "", "study.seeds"),
+        ("groups: {g: {grid: {data.train: [x]}}}", "", "same images"),
+        (f"groups: {{g: , h: {{grid: {{train.steps: {list(range(1, 200))}}}}}}}", "", "1,200 runs"),
         ("base: s.yaml", "", "its own base"),
         ("format_version: 2", "", "newer version"),
     ],
@@ -103,5 +125,5 @@ def test_a_shipped_study_has_distinct_arms_names_no_data_and_tunes_on_held_out_i
     if config.held_out:  # it informs choices, so it shares no seed with a study that judges them
         assert set(config.seeds).isdisjoint(FINAL_SEEDS)
     else:
-        assert not config.grid
+        assert not any(cell.point for cell in cells)
         assert config.seeds == FINAL_SEEDS
