@@ -19,6 +19,14 @@ groups:
     teacher.momentum: 0.8
     train.steps: 2000
     optimizer.lr: 3e-3
+  dino:
+    recipe: cifar10/dino
+    only: [baseline, mte, equal_time]
+    # Its baseline needs a slower teacher and more steps here: see dino_baseline.yaml.
+    teacher.momentum: 0.99
+    train.steps: 4000
+    optimizer.lr: 1e-3
+    arms: {mte: {optimizer.lr: 3e-3}}
 arms:
   baseline: {mte.enabled: false}
   mte: {mte.enabled: true, against: [baseline, equal_time, pooled_alone]}

@@ -7,3 +7,5 @@ only: [baseline, mte]
 scores: [knn]
 grid:
   optimizer.lr: [1e-3, 3e-3, 9e-3, 2.7e-2]
+groups:
+  dino: {grid: {optimizer.lr: [3.3e-4, 1e-3, 3e-3, 9e-3]}} # it needs lower rates than the others
