@@ -21,12 +21,12 @@ groups:
     optimizer.lr: 3e-3
   dino:
     recipe: cifar10/dino
-    only: [baseline, mte, equal_time]
+    only: [baseline, mte, equal_time, pooled_alone]
     # Its baseline needs a slower teacher and more steps here: see dino_baseline.yaml.
     teacher.momentum: 0.99
     train.steps: 4000
     optimizer.lr: 1e-3
-    arms: {mte: {optimizer.lr: 3e-3}}
+    arms: {mte: &dino_rate {optimizer.lr: 3e-3}, pooled_alone: *dino_rate}
 arms:
   baseline: {mte.enabled: false}
   mte: {mte.enabled: true, against: [baseline, equal_time, pooled_alone]}
