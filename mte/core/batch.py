@@ -1,8 +1,11 @@
 """What the data hands to the loop, and how a global batch is divided."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -35,3 +38,12 @@ class Batch:
     step: int  # optimiser steps before this one
     places: range  # of these images in the global batch
     view_ids: NDArray[np.int64] | None = None  # (global views, batch), within `views.pool`
+    inputs: Mapping[str, Tensor] = field(default_factory=dict)  # the objective's `pass_inputs`
+
+
+def upload(values: Any, device: torch.device) -> Tensor:
+    """As a bool, int64 or float32 tensor on `device`, without making the host wait for it."""
+    array = np.asarray(values)
+    kind = {"b": np.bool_, "i": np.int64, "u": np.int64}.get(array.dtype.kind, np.float32)
+    tensor = torch.from_numpy(array.astype(kind, order="C"))
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

@@ -1,0 +1,127 @@
+"""Regions: functions that a run compiles whole, and that are plain functions everywhere else."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial, wraps
+from types import MethodType
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import nn
+
+from mte.core.collectives import process_index
+
+logger = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Function = Callable[..., Any]
+
+_MOST_VARIANTS = 64  # of one region: each network, size of view and stage has its own
+_MOST_PASSES = 3  # each takes minutes, and only a BatchNorm that thaws is a reason for a second
+# Drop-path and dropout then draw the numbers that they would draw uncompiled.
+_INDUCTOR_OPTIONS = {"fallback_random": True}
+
+
+class Compiler:
+    """One run's compiled regions. What cannot be compiled runs plainly, and one line says so."""
+
+    def __init__(self, backend: str | Function = "inductor", cuda_graphs: bool = False) -> None:
+        self.backend, self.cuda_graphs = backend, cuda_graphs
+        self.works = True  # until the backend fails
+        self.failures: list[str] = []
+        self._regions: dict[Function, Function] = {}
+        self._plain: set[Function] = set()
+        self._modules: set[nn.Module] = set()
+
+    def call(self, call: partial[T], instead: Callable[[], T], is_pass: bool = False) -> T:
+        """`call()` with its function compiled, or else `instead()`."""
+        function = call.func
+        if not self.works or function in self._plain:
+            return instead()
+        if function not in self._regions:
+            options = _INDUCTOR_OPTIONS | {"triton.cudagraphs": is_pass and self.cuda_graphs}
+            self._regions[function] = torch.compile(
+                function,
+                backend=self.backend,
+                options=options if self.backend == "inductor" else None,
+                fullgraph=True,
+                dynamic=False,
+            )
+        limit = _MOST_PASSES if is_pass else _MOST_VARIANTS
+        try:
+            # The backward pass is compiled now too, while a failure can still be made good.
+            with (
+                torch._dynamo.config.patch(recompile_limit=limit),
+                torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+            ):
+                return self._regions[function](*call.args, **call.keywords)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            self._plain.add(function)
+            self.works = not isinstance(error, torch._dynamo.exc.ShortenTraceback)
+            cause = str(error).strip().partition("\n")[0].rstrip(".")
+        if not self.works:
+            line = f"Compiling failed, so the run goes on uncompiled: {cause}."
+        elif is_pass:
+            line = f"The pass does not compile whole, so only its blocks are compiled: {cause}."
+        else:
+            line = f"{function.__qualname__} does not compile, and runs as it is: {cause}."
+        result = instead()  # which raises if the fault is not the compiler's
+        self.failures.append(line)
+        if process_index() == 0:
+            logger.warning(line)
+        return result
+
+    def make_regions(self, modules: Iterable[nn.Module]) -> None:
+        """Of their `forward`, until the end. Hooks stay outside, as ZeRO's must."""
+        for module in set(modules) - self._modules:
+            if "forward" not in vars(module):
+                self._modules.add(module)
+                vars(module)["forward"] = MethodType(region(type(module).forward), module)
+
+    def close(self) -> None:
+        for module in self._modules:
+            vars(module).pop("forward", None)
+        for function in self._regions:  # or a later run would meet the limits on variants
+            torch._dynamo.reset_code(function.__code__)
+
+
+# Not a context variable, since a GPU's backward pass recomputes blocks on another thread.
+_active: Compiler | None = None
+
+
+def active_compiler() -> Compiler | None:
+    return _active if _active is not None and _active.works else None
+
+
+@contextmanager
+def compiling(compiler: Compiler | None) -> Iterator[None]:
+    """Within this, regions go to `compiler`. With None they are plain."""
+    global _active
+    outer, _active = _active, compiler
+    try:
+        yield
+    finally:
+        _active = outer
+
+
+@contextmanager
+def compiled(backend: str | Function = "inductor", cuda_graphs: bool = False) -> Iterator[Compiler]:
+    with closing(Compiler(backend, cuda_graphs)) as compiler, compiling(compiler):
+        yield compiler
+
+
+def region(function: Callable[P, T]) -> Callable[P, T]:
+    """It must keep its shapes from call to call, and take what changes as tensors."""
+
+    @wraps(function)
+    def run(*arguments: P.args, **options: P.kwargs) -> T:
+        if torch.compiler.is_compiling() or _active is None:
+            return function(*arguments, **options)
+        call = partial(function, *arguments, **options)
+        return _active.call(call, instead=call)
+
+    return run
