@@ -14,7 +14,9 @@ from mte.data.sources.spelling import plain_name
 log = logging.getLogger(__name__)
 
 
-def require_labels(source: Source) -> Labelling:
+def require_labels(source: Source, of_all: bool = True) -> Labelling:
+    if not of_all and isinstance(source.partial_labelling, Labelling):
+        return source.partial_labelling
     if isinstance(cause := source.labelling, Refusal):
         raise UserError(
             f"Labels are needed, and those of {source.description} cannot be used: {cause}."

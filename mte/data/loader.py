@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from typing import Literal
 
 import numpy as np
 import torch
 
-from mte.core.batch import Batch, BatchSplit
+from mte.core.batch import Batch, BatchSplit, upload
 from mte.core.errors import UserError
 from mte.core.preprocessing import Preprocessing
 from mte.core.randomness import derive_seed
 from mte.data.config import DataConfig
 from mte.data.labels import require_labels
-from mte.data.pixels import normalise_, unit_floats, upload
+from mte.data.pixels import normalise_, unit_floats
 from mte.data.sources.base import Source, Stream
 from mte.data.unreadable import UnreadableImages
 from mte.data.views import mixing
@@ -34,7 +35,7 @@ class TrainLoader:
         split: BatchSplit,
         process: int,
         device: torch.device | str,
-        with_labels: bool,
+        with_labels: bool | Literal["some"],  # "some": an image that has none gets -1
     ) -> None:
         if split.size > len(source):
             raise UserError(
@@ -51,7 +52,8 @@ class TrainLoader:
         self.split, self.process, self.device = split, process, torch.device(device)
         self.steps_per_epoch = len(source) // split.size
         self.workers = automatic_workers(self.device) if config.workers is None else config.workers
-        self._labelling = require_labels(source) if with_labels else None
+        some = with_labels == "some" and not views.mixes
+        self._labelling = require_labels(source, of_all=not some) if with_labels else None
         self._skipped = UnreadableImages(source, config.max_unreadable)
         self._preprocessing = preprocessing
         self._augment = Augmenter(views, preprocessing, seed, self.device)

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mte.core.batch import upload
 from mte.core.errors import UserError
 from mte.core.preprocessing import LUMA, Preprocessing
 
@@ -160,13 +161,6 @@ def unit_floats(images: Tensor) -> Tensor:
     if images.dtype != torch.uint8:
         return images.contiguous()
     return images.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
-
-
-def upload(values: Any, device: torch.device) -> Tensor:
-    """Numbers as an int64 or float32 tensor on `device`, without making the host wait for it."""
-    array = np.asarray(values)
-    tensor = torch.from_numpy(array.astype(np.int64 if array.dtype.kind in "iu" else np.float32))
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def normalise_(images: Tensor, preprocessing: Preprocessing) -> Tensor:

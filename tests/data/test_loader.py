@@ -60,6 +60,15 @@ def test_an_epoch_shows_each_image_once_with_its_label_in_a_new_order():
     assert seen[:12] != seen[12:]
 
 
+def test_some_labels_suffice_only_where_that_is_asked_for_and_nothing_is_mixed():
+    images = Images([flat(shade) for shade in range(4)], targets=[0, 1, None, None])
+    batch = next(loader(images, 4, views=PLAIN, with_labels="some").batches(0, 1))
+    assert batch.labels.tolist() == [shade if shade < 2 else -1 for shade in shades(batch)]
+    for keys in ({"with_labels": True}, {"with_labels": "some", "views": SUPERVISED}):
+        with pytest.raises(UserError, match="Every image needs a label"):
+            loader(images, 4, **keys)
+
+
 def test_each_place_view_and_step_draws_for_itself_and_torchs_generator_is_left_alone():
     state = torch.get_rng_state()
     views = [batch.global_views for batch in loader([photo()] * 4, 4).batches(0, 2)]

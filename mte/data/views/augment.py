@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mte.core.batch import upload
 from mte.core.preprocessing import Preprocessing
 from mte.core.randomness import derive_seed, keyed_uniforms, uniforms
-from mte.data.pixels import normalise_, unit_floats, upload
+from mte.data.pixels import normalise_, unit_floats
 from mte.data.views import mixing, photometric, randaugment
 from mte.data.views.config import ViewsConfig
 from mte.data.views.crops import DRAWS_PER_BOX, Draws, between

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mte.core.batch import upload
 from mte.core.randomness import derive_seed, uniforms
-from mte.data.pixels import upload
 from mte.data.views.crops import Crops, Draws
 
 ERASED_AREA = (0.02, 1 / 3)

@@ -13,7 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mte.data.pixels import LUMA, upload
+from mte.core.batch import upload
+from mte.data.pixels import LUMA
 
 Floats = NDArray[np.float64]
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)

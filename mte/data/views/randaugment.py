@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mte.data.pixels import upload
+from mte.core.batch import upload
 from mte.data.views import photometric
 from mte.data.views.photometric import Floats
 
