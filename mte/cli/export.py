@@ -22,7 +22,7 @@ def command(
     ] = None,
     head: Annotated[
         bool,
-        typer.Option("--head", help="Include the classifier that `mte eval --out` saved as MODEL."),
+        typer.Option("--head", help="Include the classifier that `mte fit` or `eval` saved."),
     ] = False,
 ) -> None:
     """Write a backbone or a classifier for use without this package, and print how to run it."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from mte.core.errors import UserError
 from mte.data.labels import match_labels
 from mte.data.sources import Source, open_source
+from mte.evaluation.calibration import HeldOut
 from mte.evaluation.duplicates import Contents
 from mte.evaluation.features import Model, Rows, extract_features
 from mte.evaluation.heads import Classifier, Head
@@ -49,7 +50,8 @@ class Classification(Task):
         )
         teaching, test_labels = Contents(train), matched[2]
         testing = teaching if test is None else Contents(test)
-        if test is None and hold_out:
+        self.holds_out = test is None and hold_out  # the test images are a part of `train`
+        if self.holds_out:
             held = split(teaching, testing, labels).folds == 0
             teaching, testing = (teaching.subset(np.flatnonzero(x)) for x in (~held, held))
             labels, test_labels = labels[~held], labels[held]
@@ -118,6 +120,7 @@ def evaluate_head(
     *,
     excluded: dict[str, str],
     details: dict[str, Any],
+    held_out: HeldOut | None = None,
 ) -> Outcome:
     """The one pass over the test images. `excluded` names unreadable training images."""
     classifier = Classifier(encoder.backbone, head).to(encoder.device)
@@ -125,4 +128,9 @@ def evaluate_head(
     answers = torch.cat([rank_classes(block) for block in logits.values.split(1024)])
     left_out = {"train": excluded, "test": named_exclusions(task.test, logits)}
     count = len(task.train) - len(excluded)
-    return Outcome(encoder, answers, logits.indices, left_out, count, details, head)
+    if task.holds_out:  # never the labels of --test, which must not shape what is saved
+        tested = task.tested(logits.indices)
+        held_out = logits.values[tested.rows], tested.labels
+    return Outcome(
+        encoder, answers, logits.indices, left_out, count, details, head, logits.values, held_out
+    )

@@ -74,6 +74,9 @@ class Classifier(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         if self.choice == LAST:
             return F.linear(self.features.backbone(images), self.weight, self.bias)
-        features = self.features(images)
+        return self.logits(self.features(images))
+
+    def logits(self, features: Tensor) -> Tensor:
+        """From all of `ProbeFeatures`."""
         run = self.features.columns(features.shape[1])[self.choice]
         return F.linear(features[:, run], self.weight, self.bias)

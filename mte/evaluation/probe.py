@@ -57,6 +57,7 @@ class ProbeConfig(EvaluationConfig):
 class Probe:
     head: Head
     details: dict[str, Any]
+    candidate: Head  # the same choice, trained without the held-out samples
 
 
 def split_training(
@@ -84,19 +85,22 @@ def fit_cached(
     """Choose on the held-out rows, then train the winner again on all rows."""
     dim = min(run.stop - run.start for run in columns.values())
     whitener = Whitener.fit(features, dim, device)
-
-    def trained(columns: Mapping[str, slice], rates: tuple[float, ...], rows: Tensor) -> ProbeGrid:
-        grid = ProbeGrid(columns, rates, class_count, whitener)
-        size = min(config.train.batch_size, len(rows))
-        steps = config.train.total_steps(len(rows) / size)
-        grid.fit(cached_batches(features, labels, rows, size, steps, config.seed), steps)
-        return grid
-
     kept, held = split
-    grid = trained(columns, config.rates, kept)
+    grid = ProbeGrid(columns, config.rates, class_count, whitener)
+    train_cached(grid, features, labels, kept, config)
     winner, details = choose(grid, features[held], labels[held], score, warn)
     run = {winner.features: columns[winner.features]}
-    return Probe(trained(run, (winner.rate,), torch.arange(len(labels))).head(winner), details)
+    final = ProbeGrid(run, (winner.rate,), class_count, whitener)
+    train_cached(final, features, labels, torch.arange(len(labels)), config)
+    return Probe(final.head(winner), details, grid.head(winner))
+
+
+def train_cached(
+    grid: ProbeGrid, features: Tensor, labels: Tensor, rows: Tensor, config: ProbeConfig
+) -> None:
+    size = min(config.train.batch_size, len(rows))
+    steps = config.train.total_steps(len(rows) / size)
+    grid.fit(cached_batches(features, labels, rows, size, steps, config.seed), steps)
 
 
 def choose(

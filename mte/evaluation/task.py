@@ -12,6 +12,7 @@ from torch import Tensor
 from mte.core.config import Operational
 from mte.data.config import DataConfig
 from mte.data.sources import Source
+from mte.evaluation.calibration import HeldOut
 from mte.evaluation.duplicates import Contents
 from mte.evaluation.features import ReadingConfig, Rows
 from mte.evaluation.heads import Head
@@ -42,7 +43,9 @@ class Outcome:
     excluded: dict[str, dict[str, str]]  # for "train" and "test": the reason, by path
     n_train: int
     details: dict[str, Any] = field(default_factory=dict)
-    head: Head | None = None
+    head: Head | None = None  # not yet calibrated
+    logits: Tensor | None = None  # with a head: (images, classes), from which the answers came
+    held_out: HeldOut | None = None  # of training labels, by which to calibrate the head
 
 
 class Task(ABC):

@@ -5,6 +5,10 @@ from mte.export.formats import ExportedHead
 from mte.export.snippets import listed
 from mte.models.encoder import Encoder
 
+_FLAGGING = """\
+A second output, `unfamiliar`, is true for an image unlike those of training. For that it holds the
+features of some training images."""
+
 
 def model_card(encoder: Encoder, head: ExportedHead | None, format: str, code: str) -> str:
     config, preprocessing = encoder.spec.backbone, encoder.preprocessing
@@ -18,6 +22,8 @@ def model_card(encoder: Encoder, head: ExportedHead | None, format: str, code: s
         title, task = "Image classifier", "image-classification"
         content = "It is a backbone with a linear head, and holds its class names."
         output = f"(batch, {len(head.classes)}): one logit for each class"
+        if head.flagging:
+            content += f"\n{_FLAGGING}"
         parameters += head.weight.numel() + head.bias.numel()
     return f"""---
 library_name: {format}

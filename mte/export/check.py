@@ -1,12 +1,16 @@
 """Runs an export through the very code that the user is given, and compares the outputs."""
 
+import io
 import tempfile
+from collections.abc import Callable
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
 
 from mte.core.errors import UserError
 from mte.core.preprocessing import Preprocessing
@@ -32,13 +36,16 @@ def largest_difference(
     names: dict[str, Any] = {}
     try:
         exec(code, names)
-        parts = []
+        parts, flags = [], []
         for batch in images.split(list(_BATCHES)):
             names["images"] = batch.numpy()
             exec(usage.run, names)
             parts.append(torch.as_tensor(names[output]))
+            flags += list(names.get("unfamiliar", ()))
         outputs = torch.cat(parts).view(expected.shape)
         mistake = head and _mistake_from_file_to_name(encoder, head, names)
+        if head and usage.distances:
+            mistake = mistake or _mistake_in_flags(head, images, usage.distances, flags)
     except Exception as error:  # whatever the other library raises
         reason = str(error).strip().partition("\n")[0]
         raise _failure(format, f"did not run ({type(error).__name__}: {reason})") from None
@@ -48,6 +55,16 @@ def largest_difference(
     if mistake:
         raise _failure(format, mistake)
     return difference
+
+
+def _mistake_in_flags(
+    head: ExportedHead, images: Tensor, distances_of: Callable[[Any], Any], flags: list[bool]
+) -> str | None:
+    """Noise is nearly always unfamiliar, so the distances behind the flags must agree too."""
+    theirs, ours = torch.from_numpy(distances_of(images.numpy())), head.flagging.distances(images)
+    follows = (theirs > head.flagging.reference.limit).tolist() == flags
+    agrees = follows and bool((theirs - ours).abs().max() <= TOLERANCE)
+    return None if agrees else "told unfamiliar images differently from `mte predict`"
 
 
 def _mistake_from_file_to_name(
@@ -61,7 +78,8 @@ def _mistake_from_file_to_name(
         path = _write_sample(Path(folder), encoder.preprocessing)
         theirs = torch.from_numpy(names["prepare"](names["read"](path))[0])
         gaps = (theirs - encoder.preprocess(path)).abs().amax((1, 2))  # (channels,)
-        names["classify"](path)
+        with redirect_stderr(io.StringIO()):  # it would call this noise unfamiliar
+            names["classify"](path)
     close = (gaps * torch.tensor(encoder.preprocessing.std) <= _PIXEL_TOLERANCE).all()
     return None if close else "prepared an image file differently from `mte predict`"
 

@@ -1,7 +1,7 @@
 """What a format must provide. It gets an encoder in eval mode, with its tables at its size."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,8 @@ class ExportedHead:
     bias: Tensor  # (classes,)
     reads_earlier_blocks: bool
     reads_patch_mean: bool
+    # From images to the logits and `unfamiliar`, with a method for the `distances` behind that.
+    flagging: Any = None
 
 
 def network_of(encoder: Encoder, head: ExportedHead | None) -> nn.Module:
@@ -82,11 +84,14 @@ class Usage:
     imports: str
     load: str  # defines `model`, and with a head `classes`
     run: str  # defines `features` or `logits` from `images`, a normalised float32 array
+    # If that also defines `unfamiliar`: from images, the distances that the export decides it by.
+    distances: Callable[[Any], Any] | None = None
 
 
 class Format(ABC):
     name: str
     requires: tuple[str, ...] = ()  # modules, which the extra of this format's name installs
+    flags_unfamiliar = False
 
     def obstacle(self, encoder: Encoder, head: ExportedHead | None = None) -> str | None:
         """What about them this format cannot express."""

@@ -8,6 +8,10 @@ FRAMINGS = {
     "border": "size = [max(1, round(n / max(rows / {0}, columns / {1}))) for n in (columns, rows)]",
 }
 
+WARNING = """
+    if unfamiliar[0]:
+        print(f"{path} is unfamiliar, so do not trust its class.", file=sys.stderr)"""
+
 SCRIPT = '''\
 {imports}
 

@@ -5,7 +5,7 @@ import sys
 
 from mte.core.preprocessing import Preprocessing
 from mte.export.formats import Usage
-from mte.export.script import FRAMINGS, SCRIPT
+from mte.export.script import FRAMINGS, SCRIPT, WARNING
 
 
 def snippet(usage: Usage, preprocessing: Preprocessing, classifies: bool) -> str:
@@ -53,7 +53,7 @@ def _to_class_name(usage: Usage, preprocessing: Preprocessing) -> str:
         constants="\n".join(constants),
         framing=FRAMINGS[preprocessing.framing].format(*preprocessing.frame),
         filter=preprocessing.interpolation.upper(),
-        run=usage.run,
+        run=usage.run + WARNING * bool(usage.distances),
     )
 
 

@@ -3,10 +3,13 @@
 import json
 import os
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mte.export.formats import ExportedHead, GraphFormat, Usage, network_of, output_name
@@ -20,9 +23,10 @@ _MOST_BYTES = 2 * 10**9  # a protobuf message holds 2 GiB, and the graph needs s
 class Onnx(GraphFormat):
     name = "onnx"
     requires = ("onnx", "onnxruntime", "onnxscript")
+    flags_unfamiliar = True
 
     def obstacle(self, encoder: Encoder, head: ExportedHead | None = None) -> str | None:
-        size = sum(tensor.nbytes for tensor in network_of(encoder, head).state_dict().values())
+        size = sum(tensor.nbytes for tensor in _network(encoder, head).state_dict().values())
         return "more than 2 GB of weights" if size > _MOST_BYTES else None
 
     def write(
@@ -34,9 +38,12 @@ class Onnx(GraphFormat):
             # With a logit bias, the exporter's passes disagree on the fused kernel's strides.
             with sdpa_kernel(SDPBackend.MATH):
                 program = torch.onnx.export(
-                    trace(encoder, head),
+                    trace(encoder, _network(encoder, head)),
                     input_names=["images"],
-                    output_names=[output_name(head)],
+                    output_names=[
+                        output_name(head),
+                        *["unfamiliar"] * bool(head and head.flagging),
+                    ],
                     dynamic_shapes=DYNAMIC_BATCH,
                     opset_version=_OPSET,
                     verbose=False,
@@ -58,7 +65,11 @@ class Onnx(GraphFormat):
             return Usage("import onnxruntime", load, run)
         record = f'model.get_modelmeta().custom_metadata_map["{EXPORT_KEY}"]'
         load += f'\nclasses = json.loads({record})["classes"]'
-        return Usage("import json\nimport onnxruntime", load, run)
+        usage = Usage("import json\nimport onnxruntime", load, run)
+        if head.flagging is None:
+            return usage
+        run = 'logits, unfamiliar = model.run(["logits", "unfamiliar"], {"images": images})'
+        return replace(usage, run=run, distances=partial(_distances, path))
 
     def holds_record(self, path: Path) -> bool:
         import onnx
@@ -69,3 +80,19 @@ class Onnx(GraphFormat):
         except DecodeError:
             return False
         return any(entry.key == EXPORT_KEY for entry in model.metadata_props)
+
+
+def _network(encoder: Encoder, head: ExportedHead | None) -> nn.Module:
+    return (head and head.flagging) or network_of(encoder, head)
+
+
+def _distances(path: Path, images: Any) -> Any:
+    """What the file's last node compares with the limit."""
+    import onnx
+    import onnxruntime
+
+    model = onnx.load(path, format="protobuf")
+    (name,) = (node.input[0] for node in model.graph.node if "unfamiliar" in node.output)
+    model.graph.output.add().name = name
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    return session.run([name], {"images": images})[0]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from torch.export import Dim, ExportedProgram
 
 from mte.core.errors import UserError
@@ -26,7 +27,8 @@ class Pt2(GraphFormat):
     ) -> dict[str, Any]:
         # Through memory, because torch's own writer aborts the process when a write fails.
         archive = io.BytesIO()
-        torch.export.save(trace(encoder, head), archive, extra_files={_RECORD: json.dumps(record)})
+        program = trace(encoder, network_of(encoder, head))
+        torch.export.save(program, archive, extra_files={_RECORD: json.dumps(record)})
         (folder / "model.pt2").write_bytes(archive.getbuffer())
         return {}
 
@@ -48,10 +50,9 @@ class Pt2(GraphFormat):
             return any(name.endswith(f"/extra/{_RECORD}") for name in archive.namelist())
 
 
-def trace(encoder: Encoder, head: ExportedHead | None) -> ExportedProgram:
+def trace(encoder: Encoder, network: nn.Module) -> ExportedProgram:
     # Two images, because a batch of one would be taken for a constant.
     images = torch.zeros(2, encoder.preprocessing.channels, *encoder.preprocessing.image_size)
-    network = network_of(encoder, head)
     try:
         program = torch.export.export(network, (images,), dynamic_shapes=DYNAMIC_BATCH)
     except Exception as error:  # users' own backbones and schemes can fail in any way

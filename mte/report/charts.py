@@ -89,6 +89,17 @@ def analysis_charts(analysis: dict[str, Any]) -> dict[str, str]:
         return {name: figure_uri(figure) for name, figure in plots.items()}
 
 
+def answering_chart(hits: np.ndarray) -> str:
+    """From whether each answer is right, the surest first."""
+    counts = np.unique(np.linspace(len(hits) / 20, len(hits), _MOST_POINTS).round().clip(1))
+    points = 100 * np.stack([counts / len(hits), hits.cumsum()[counts.astype(int) - 1] / counts], 1)
+    with plot_style():
+        figure, axes = _new_plot("images answered, in per cent")
+        _draw_curve(axes, points, COLOURS[0])
+        axes.set(xlim=(0, 102), ylim=(max(-1, points[:, 1].min() - 10), 101), ylabel="accuracy")
+        return figure_uri(figure)
+
+
 def _new_plot(x_label: str) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(3.4, 2.2))
     axes = figure.add_axes((0.17, 0.2, 0.79, 0.73), xlabel=x_label)

@@ -1,16 +1,39 @@
 """Images and plots as data URIs, so that the page needs no other file."""
 
 from base64 import b64encode
+from contextlib import suppress
 from io import BytesIO
 
 import matplotlib
 import numpy as np
+import torch
 from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 
+from mte.core.preprocessing import Preprocessing
+from mte.data.pixels import Unreadable, scale_pixels, unit_floats
+from mte.data.sources import Source
+from mte.data.views.crops import as_tensor, resize
+from mte.report.content import Picture
+
 _LONGEST_SIDE = 128
 _LOSSLESS_SIDE = 64
+_PICTURE_SIDE = 96
+
+
+def read_picture(
+    preprocessing: Preprocessing, source: Source, row: int, label: str | None = None
+) -> Picture:
+    """The whole image, small, with its intensities as the model gets them."""
+    small = torch.zeros(1, 1, 1)
+    with suppress(Unreadable):  # it may have gone since it was first read
+        pixels = source.read(row, preprocessing.channels, _PICTURE_SIDE)
+        shrink = max(1, max(pixels.shape[:2]) / _PICTURE_SIDE)
+        height, width = (max(1, round(side / shrink)) for side in pixels.shape[:2])
+        image = as_tensor(scale_pixels(pixels, preprocessing))[:, :3]
+        small = unit_floats(resize(image, (height, width), "bicubic")[0])
+    return Picture(small, source.name(row), label)
 
 
 def image_uri(pixels: Tensor) -> str:

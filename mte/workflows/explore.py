@@ -17,10 +17,7 @@ from mte.core.errors import UserError
 from mte.core.files import as_json, check_version, read_json, staged, write_text
 from mte.core.messages import called_by_user
 from mte.core.overrides import Overrides, configure
-from mte.core.preprocessing import Preprocessing
-from mte.data.pixels import Unreadable, scale_pixels, unit_floats
-from mte.data.sources import Source, open_source
-from mte.data.views.crops import as_tensor, resize
+from mte.data.sources import open_source
 from mte.engine.parallel.launch import on_main, start_processes
 from mte.evaluation.duplicates import Contents
 from mte.evaluation.exploration.findings import Findings
@@ -30,6 +27,7 @@ from mte.models.encoder import Encoder
 from mte.models.fitting import load_for_images
 from mte.report.content import Picture
 from mte.report.exploration import render_exploration
+from mte.report.pictures import read_picture
 from mte.workflows.evaluate.results import new_file, report_exclusions, write_csv
 
 logger = logging.getLogger(__name__)
@@ -38,7 +36,6 @@ FORMAT, FORMAT_VERSION = "mte-explore", 1
 PAGE, RECORD = "index.html", "explore.json"
 _FILES = (PAGE, "duplicates.csv", "outliers.csv", "labels.csv", "map.csv")
 _WIDEST_FEATURES = 1024
-_PICTURE_SIDE = 96
 
 Tables = dict[str, dict[str, list[Any]]]
 
@@ -79,7 +76,10 @@ def explore(
         doubts = f" Labels to check: {len(findings.doubts):,}." if all_labels else ""
         logger.info(f"Groups of near-duplicates: {len(findings.duplicates):,}.{doubts}")
         if folder is not None:
-            picture_of = partial(_picture, readable, labels, encoder.preprocessing)
+
+            def picture_of(row: int) -> Picture:
+                return read_picture(encoder.preprocessing, readable, row, labels[row])
+
             names = encoder.name, images.description
             _write(folder, render_exploration(findings, picture_of, *names, excluded), tables)
             logger.info(f"Open {folder / PAGE} in a browser. The CSV files are beside it.")
@@ -117,20 +117,6 @@ def _tables(findings: Findings, paths: list[str]) -> Tables:
         },
         "map": {"path": paths, "x": x, "y": y, "label": [name or "" for name in findings.labels]},
     }
-
-
-def _picture(
-    source: Source, labels: list[str | None], preprocessing: Preprocessing, row: int
-) -> Picture:
-    """The whole image, small, with its intensities as the model gets them."""
-    small = torch.zeros(1, 1, 1)
-    with suppress(Unreadable):  # it may have gone since it was first read
-        pixels = source.read(row, preprocessing.channels, _PICTURE_SIDE)
-        shrink = max(1, max(pixels.shape[:2]) / _PICTURE_SIDE)
-        height, width = (max(1, round(side / shrink)) for side in pixels.shape[:2])
-        image = as_tensor(scale_pixels(pixels, preprocessing))[:, :3]
-        small = unit_floats(resize(image, (height, width), "bicubic")[0])
-    return Picture(small, source.name(row), labels[row])
 
 
 def _check_destination(folder: Path) -> None:

@@ -10,8 +10,9 @@ from mte.backbones.sizes import show_size
 from mte.core.backbone import Size
 from mte.core.errors import UserError
 from mte.core.messages import called_by_user
+from mte.evaluation.familiarity import Flagging
 from mte.evaluation.heads import Classifier
-from mte.export.formats import ExportedHead
+from mte.export.formats import ExportedHead, Format
 from mte.export.writing import check_destination, choose_format, write_export
 from mte.models.encoder import Encoder, read_encoder, resize_encoder
 from mte.models.loading import load_backbone
@@ -32,7 +33,7 @@ def export_backbone(
 ) -> dict[str, Any]:
     """Write `model` as `timm`, `transformers`, `onnx` or `pt2`, then reload and compare it.
 
-    With `head`, `model` is the `out` folder of a linear probe or of fine-tuning, and the export
+    With `head`, `model` is the `out` folder of `fit`, a probe or fine-tuning, and the export
     gives logits. Returns `path`, the `snippet` that runs it, and the largest `difference` between
     its outputs and the original's, relative to the largest output.
     """
@@ -42,7 +43,7 @@ def export_backbone(
         raise UserError(f"{path} holds the model that is being exported. Choose another --out.")
     check_destination(path, chosen)
     if head:
-        encoder, exported_head = _load_classifier(model_name(model), image_size)
+        encoder, exported_head = _load_classifier(model_name(model), image_size, chosen)
     else:
         encoder, exported_head = load_backbone(model, image_size=image_size), None
     # Another library would resize the position table in its own way, so that is done here.
@@ -68,7 +69,7 @@ def export_backbone(
 
 
 def _load_classifier(
-    model: str, image_size: int | str | Size | None
+    model: str, image_size: int | str | Size | None, format: Format
 ) -> tuple[Encoder, ExportedHead]:
     """Exactly as it was trained, for a head fits no other features."""
     location = split_options(model)[0]
@@ -83,13 +84,17 @@ def _load_classifier(
             f"The head in {location} was trained at size {show_size(size)}. Drop --image-size, or "
             "train it again with that --image-size."
         )
+    network, reference = Classifier(saved.encoder.backbone, head).eval(), saved.reference
+    if reference and not format.flags_unfamiliar:
+        logger.info("This export gives only logits. --format onnx also flags unfamiliar images.")
     return saved.encoder, ExportedHead(
-        Classifier(saved.encoder.backbone, head).eval(),
+        network,
         saved.classes,
         head.weight,
         head.bias,
         head.reads_earlier_blocks,
         head.reads_patch_mean,
+        Flagging(network, reference).eval() if reference and format.flags_unfamiliar else None,
     )
 
 

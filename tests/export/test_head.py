@@ -12,6 +12,7 @@ import torch
 from PIL import ExifTags, Image
 
 import mte
+from mte.evaluation.familiarity import Flagging, Reference
 from mte.evaluation.heads import Classifier, Head, ProbeFeatures
 from mte.export import snippets, to_timm
 from mte.models.fitting import pixel_encoder
@@ -46,16 +47,18 @@ def files(tmp_path_factory):
 
 
 @torch.no_grad()
-def save_classifier(encoder, folder, images, choice="last"):
-    """A random head, centred on these images so that it tells them apart."""
+def save_classifier(encoder, folder, images, choice="last", familiar=0):
+    """A random head, centred on these images so that it tells them apart, and knows the first."""
     batch = torch.stack([encoder.preprocess(path) for path in sorted(images.iterdir())])
     probe = ProbeFeatures(encoder.backbone)
     features = probe(batch)
+    examples = torch.nn.functional.normalize(features[:familiar])
+    reference = Reference(examples, torch.tensor(1e-4)) if familiar else None
     features = features[:, probe.columns(features.shape[1])[choice]]
     weight = torch.randn(len(CLASSES), features.shape[1])
     weight /= (features @ weight.T).std(0)[:, None]
     head = Head(choice, weight, -(features @ weight.T).mean(0))
-    SavedClassifier(encoder, head, CLASSES).save(folder)
+    SavedClassifier(encoder, head, CLASSES, reference).save(folder)
     return Classifier(encoder.backbone, head)
 
 
@@ -128,6 +131,24 @@ def test_onnxruntime_numpy_and_pillow_alone_give_the_classes_of_predict(tmp_path
     lines = map("{} {}\n".format, expected["path"], expected["prediction"])
     assert printed == "".join(lines) + "['logits']\n"
     assert set(expected["prediction"]) == set(CLASSES)
+
+
+@slow
+def test_onnx_flags_the_images_that_predict_flags(tmp_path, files, capsys, monkeypatch):
+    encoder, probe = small_encoder(), tmp_path / "probe"
+    save_classifier(encoder, probe, files, familiar=5)
+    result = mte.export_backbone(probe, format="onnx", out=tmp_path / "a.onnx", head=True)
+    exec(result["snippet"], names := {})
+    expected = mte.predict(probe, files)
+    assert expected["unfamiliar"].count(False) == 5
+    images = np.stack([encoder.preprocess(path) for path in expected["path"]])
+    (flags,) = names["model"].run(["unfamiliar"], {"images": images})
+    assert (flags.dtype, flags.tolist()) == (bool, expected["unfamiliar"])
+    names["classify"](odd := expected["path"][flags.argmax()])
+    assert f"{odd} is unfamiliar" in capsys.readouterr().err
+
+    monkeypatch.setattr(Flagging, "distances", lambda self, images: torch.full([len(images)], 2))
+    assert "told unfamiliar images differently" in refusal(tmp_path, format="onnx")
 
 
 @pytest.mark.parametrize(

@@ -8,22 +8,26 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from mte.backbones.config import Model, model_name
 from mte.backbones.sizes import nearest_size, show_size
 from mte.core.backbone import Size
 from mte.core.collectives import process_index
 from mte.core.errors import UserError, suggest
-from mte.core.files import as_json, read_json, write_text
+from mte.core.files import read_json
 from mte.core.identity import Identity
 from mte.core.messages import called_by_user
 from mte.core.overrides import Overrides
 from mte.engine.parallel.launch import on_main, start_processes
 from mte.engine.run.folder import set_aside
-from mte.evaluation.task import Outcome, Task
+from mte.evaluation.classification import Classification
+from mte.evaluation.familiarity import read_reference
+from mte.evaluation.task import EvaluationConfig, Outcome, Task
 from mte.models.encoder import Encoder
 from mte.models.fitting import PIXELS, load_for_images
-from mte.workflows.evaluate import classifier, results
+from mte.workflows.evaluate import results
+from mte.workflows.evaluate.classifier import DESCRIPTION, HEAD, SavedClassifier
 from mte.workflows.evaluate.finetune import Stopped
 from mte.workflows.evaluate.protocols import PROTOCOLS
 
@@ -88,28 +92,10 @@ def evaluate(
             for split, excluded in outcomes[-1].excluded.items():
                 results.report_exclusions(excluded, f"--{split}")
 
-    result: dict[str, Any] = {
-        "format_version": results.FORMAT_VERSION,
-        "protocol": protocol,
-        "metric": task.metric,
-    }
-    result |= _describe(outcomes[0], task)
-    for key, cause in (
-        ("overlap", "are also training images"),
-        ("learnt", "are of what the model learnt"),
-    ):
-        if result[key] and process_index() == 0:
-            count = f"{result[key]:,} of the {len(outcomes[0].indices):,}"
-            logger.warning(f"{count} test images {cause}, so they are left out of the score.")
-    if baseline is not None:
-        result["baseline"] = _describe(outcomes[1], task)
-        result["difference"] = _difference(outcomes[0], outcomes[1], task)
-        result["difference"] |= {
-            "sizes_differ": common_size is not None,
-            "common_size": common_size,
-        }
+    result = results.summarise(protocol, outcomes, task, common_size)
     if root is not None:
-        on_main(lambda: _save(root, outcomes, task, result | {"identity": identity.values}))
+        saved = [_classifier(outcome, task, config, processes.device) for outcome in outcomes]
+        on_main(lambda: _save(root, outcomes, saved, task, result | {"identity": identity.values}))
     return result
 
 
@@ -127,40 +113,31 @@ def _warn_of_sizes(encoders: list[Encoder]) -> int | list[int] | None:
     return size[0] if size[0] == size[1] else list(size)
 
 
-def _describe(outcome: Outcome, task: Task) -> dict[str, Any]:
-    tested = task.tested(outcome.indices)
-    return {
-        "model": outcome.encoder.name,
-        "image_size": list(outcome.encoder.preprocessing.image_size),
-        "n_train": outcome.n_train,
-        "n_test": len(tested.rows),
-        **task.scores(outcome.answers[tested.rows], tested),
-        **outcome.details,
-        "excluded": outcome.excluded,
-    }
+def _classifier(
+    outcome: Outcome, task: Task, config: EvaluationConfig, device: torch.device
+) -> SavedClassifier | None:
+    if outcome.head is None:
+        return None
+    assert isinstance(task, Classification)
+    taught = task.train.subset(np.flatnonzero(task.teaches))
+    reference = read_reference(outcome.encoder.to(device), taught, config)
+    encoder = outcome.encoder.cpu()
+    return SavedClassifier.of(encoder, outcome.head, task.classes, reference, outcome.held_out)
 
 
-def _difference(outcome: Outcome, baseline: Outcome, task: Task) -> dict[str, Any]:
-    """On the test images that both models could read."""
-    indices, own, other = np.intersect1d(outcome.indices, baseline.indices, return_indices=True)
-    tested = task.tested(indices)
-    own, other = own[tested.rows], other[tested.rows]
-    return task.difference(outcome.answers[own], baseline.answers[other], tested)
-
-
-def _save(root: Path, outcomes: list[Outcome], task: Task, stored: dict[str, Any]) -> None:
+def _save(
+    root: Path,
+    outcomes: list[Outcome],
+    classifiers: list[SavedClassifier | None],
+    task: Task,
+    stored: dict[str, Any],
+) -> None:
     path, keys = root / results.RESULTS, ("format_version", task.metric)
     if path.exists() and any(read_json(path).get(key) != stored[key] for key in keys):
-        set_aside(root, [path.name, results.PREDICTIONS, classifier.DESCRIPTION, classifier.HEAD])
-    # First, because it marks the folder as this evaluation's if the rest is interrupted.
-    write_text(path, as_json(stored))
-    for outcome, folder in zip(outcomes, (root, root / results.BASELINE), strict=False):
-        tested = task.tested(outcome.indices)
-        paths = [task.test.name(place) for place in outcome.indices[tested.rows].tolist()]
-        table = {"path": paths} | task.table(outcome.answers[tested.rows], tested)
-        results.write_csv(folder / results.PREDICTIONS, table)
-        if outcome.head is not None:
-            # Classes that only --test has come last, and a head need not have rows for them.
-            classes = task.classes[: len(outcome.head.bias)]
-            classifier.SavedClassifier(outcome.encoder, outcome.head, classes).save(folder)
+        set_aside(root, [path.name, results.PREDICTIONS, DESCRIPTION, HEAD])
+    # First, because they mark the folder as this evaluation's if the rest is interrupted.
+    results.save_scores(root, outcomes, task, stored)
+    for saved, folder in zip(classifiers, (root, root / results.BASELINE), strict=False):
+        if saved is not None:
+            saved.save(folder)
     logger.info("The results are in %s", root)

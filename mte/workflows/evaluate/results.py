@@ -1,4 +1,4 @@
-"""Where evaluation writes. Destinations are checked before any work, and nothing else is lost."""
+"""An evaluation's result and its files. Destinations are checked first, and nothing is lost."""
 
 import csv
 import logging
@@ -8,11 +8,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mte import migrations
 from mte.core.collectives import process_index
 from mte.core.errors import UserError
-from mte.core.files import read_json, staged
+from mte.core.files import as_json, read_json, staged, write_text
 from mte.core.identity import Identity
+from mte.evaluation.task import Outcome, Task
 from mte.models.encoder import Encoder
 
 logger = logging.getLogger(__name__)
@@ -22,6 +25,65 @@ RESULTS, PREDICTIONS, BASELINE = "results.json", "predictions.csv", "baseline"
 _NAMED_EXCLUSIONS = 20
 _FORMULA = re.compile(r"[\t\r]|\s*[=+@-]")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+
+
+def summarise(
+    protocol: str, outcomes: Sequence[Outcome], task: Task, common_size: Any = None
+) -> dict[str, Any]:
+    """What `--json` prints of a model and any baseline. `common_size`: if their sizes differ."""
+    result: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "protocol": protocol,
+        "metric": task.metric,
+    }
+    result |= _describe(outcomes[0], task)
+    for key, cause in (
+        ("overlap", "are also training images"),
+        ("learnt", "are of what the model learnt"),
+    ):
+        if result[key] and process_index() == 0:
+            count = f"{result[key]:,} of the {len(outcomes[0].indices):,}"
+            logger.warning(f"{count} test images {cause}, so they are left out of the score.")
+    if len(outcomes) > 1:
+        result["baseline"] = _describe(outcomes[1], task)
+        result["difference"] = _difference(outcomes[0], outcomes[1], task)
+        result["difference"] |= {
+            "sizes_differ": common_size is not None,
+            "common_size": common_size,
+        }
+    return result
+
+
+def _describe(outcome: Outcome, task: Task) -> dict[str, Any]:
+    tested = task.tested(outcome.indices)
+    return {
+        "model": outcome.encoder.name,
+        "image_size": list(outcome.encoder.preprocessing.image_size),
+        "n_train": outcome.n_train,
+        "n_test": len(tested.rows),
+        **task.scores(outcome.answers[tested.rows], tested),
+        **outcome.details,
+        "excluded": outcome.excluded,
+    }
+
+
+def _difference(outcome: Outcome, baseline: Outcome, task: Task) -> dict[str, Any]:
+    """On the test images that both models could read."""
+    indices, own, other = np.intersect1d(outcome.indices, baseline.indices, return_indices=True)
+    tested = task.tested(indices)
+    own, other = own[tested.rows], other[tested.rows]
+    return task.difference(outcome.answers[own], baseline.answers[other], tested)
+
+
+def save_scores(
+    root: Path, outcomes: Sequence[Outcome], task: Task, result: Mapping[str, Any]
+) -> None:
+    write_text(root / RESULTS, as_json(result))
+    for outcome, folder in zip(outcomes, (root, root / BASELINE), strict=False):
+        tested = task.tested(outcome.indices)
+        paths = [task.test.name(place) for place in outcome.indices[tested.rows].tolist()]
+        table = {"path": paths} | task.table(outcome.answers[tested.rows], tested)
+        write_csv(folder / PREDICTIONS, table)
 
 
 def new_file(out: str | os.PathLike[str], suffixes: Sequence[str]) -> Path:

@@ -92,9 +92,39 @@ def test_predict_names_classes_from_a_classifier_that_has_moved(
     assert "1.png" in err
 
 
-def test_a_probe_on_pixels_predicts_too(colours, tmp_path):
+def test_predict_gives_every_classs_probability_and_flags_what_is_new(
+    mte_command, classifier, colours, tmp_path
+):
+    Image.fromarray(np.uint8(np.eye(16) * 255)).save(tmp_path / "line.png")
+    source = f"{tmp_path / 'line.png'},{colours['train']}"
+    _, err = mte_command(
+        "predict", classifier, source, "--probabilities", "--out", tmp_path / "p.csv"
+    )
+    with (tmp_path / "p.csv").open(encoding="utf-8", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["unfamiliar"] for row in rows] == ["True"] + ["False"] * 36
+    assert "1 of 37 images are unlike" in err
+    for row in rows:
+        shares = [float(row[f"probability_{name}"]) for name in ("blue", "green", "red")]
+        assert sum(shares) == pytest.approx(1, abs=1e-5)
+        assert row["probability"] == row[f"probability_{row['prediction']}"] == str(max(shares))
+    # All 36 held-out answers were right.
+    assert np.mean([float(row["probability"]) for row in rows[1:]]) == pytest.approx(37 / 38, 0.02)
+
+
+def test_the_labels_of_test_do_not_shape_the_classifier(classifier, model, colours, tmp_path):
+    for name, other in (("red", "blue"), ("blue", "red")):
+        shutil.copytree(colours["test"] / name, tmp_path / "swapped" / other)
+    sources = colours | {"test": tmp_path / "swapped"}
+    mte.evaluate("linear", model, ["train.steps=50"], **sources, out=tmp_path / "out")
+    heads = (folder / "classifier.safetensors" for folder in (classifier, tmp_path / "out"))
+    assert len({path.read_bytes() for path in heads}) == 1
+
+
+def test_a_probe_on_pixels_predicts_too_and_keeps_no_image(colours, tmp_path):
     mte.evaluate("linear", "pixels", ["train.steps=5"], **colours, out=tmp_path)
-    assert mte.predict(tmp_path, colours["test"] / "blue")["prediction"] == ["blue"] * 3
+    answers = mte.predict(tmp_path, colours["test"] / "blue")
+    assert (answers["prediction"], answers["unfamiliar"]) == (["blue"] * 3, [None] * 3)
 
 
 def test_what_is_not_this_classifier_is_refused(classifier, model, make_encoder, colours, tmp_path):

@@ -1,0 +1,133 @@
+"""What `mte fit` leaves in its folder: the classifier, the images to label next, and the page."""
+
+import csv
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mte.core.files import staged
+from mte.data.sources import Source
+from mte.engine.parallel.launch import on_main
+from mte.evaluation.calibration import HeldOut, sharpening
+from mte.evaluation.duplicates import Contents, duplicate_sets
+from mte.evaluation.familiarity import reference_of
+from mte.evaluation.features import ReadingConfig, extract_features
+from mte.evaluation.heads import Classifier, Head, ProbeFeatures
+from mte.evaluation.next_labels import most_useful
+from mte.evaluation.subsets import Indices, stratified
+from mte.evaluation.task import Outcome, Task
+from mte.models.encoder import Encoder
+from mte.report.sign_off import Answers, render_sign_off
+from mte.workflows.evaluate import classifier
+from mte.workflows.evaluate.results import write_csv
+
+logger = logging.getLogger(__name__)
+
+PAGE, LABEL_NEXT = "report.html", "label_next.csv"
+FILES = (*classifier.FILES, PAGE, LABEL_NEXT)
+_SAMPLE, _LISTED = 5000, 200
+
+
+@dataclass(frozen=True)
+class Scored:
+    result: dict[str, Any]  # as `summarise` gives it
+    task: Task
+    outcome: Outcome  # of the model that is saved
+
+
+def hand_over(
+    folder: Path,
+    encoder: Encoder,
+    images: Source,
+    config: ReadingConfig,
+    *,
+    head: Head | None = None,
+    classes: Sequence[str] = (),
+    held_out: HeldOut | None = None,
+    scored: Scored | None = None,
+    notes: Sequence[str] = (),
+) -> Path | None:
+    """Returns the list of images to label, unless none is left. All processes call it."""
+    labelling = images.partial_labelling
+    labels = np.full(len(images), -1) if isinstance(labelling, str) else labelling.labels
+    places = _sample(labels)
+    contents, model = Contents(images.subset(places)), ProbeFeatures(encoder.backbone)
+    logger.info(f"Comparing {len(places):,} images with each other.")
+    rows = extract_features(encoder, contents.source, config, model, contents)
+    contents = contents.subset(rows.indices)
+
+    def write() -> Path | None:
+        firsts = np.unique(duplicate_sets(contents.signatures(), contents.pixels))
+        features, distinct = rows.values[firsts], places[rows.indices[firsts]]
+        blank, doubts = labels[distinct] < 0, None
+        if head is None:
+            encoder.save(folder / classifier.BACKBONE)
+        else:
+            groups = None if images.groups is None else images.groups[distinct]
+            reference = reference_of(features, labels[distinct], groups)
+            saved = classifier.SavedClassifier.of(encoder, head, classes, reference, held_out)
+            saved.save(folder)
+            doubts = Classifier(encoder.backbone, saved.head).logits(features[blank]).softmax(1)
+        wanted = distinct[blank][most_useful(features[blank], features[~blank], doubts, _LISTED)]
+        listed = _write_list(folder, images, wanted.tolist())
+        answers = scored and _answers(scored, held_out)
+        page = render_sign_off(images, encoder, answers, wanted.tolist(), listed.name, notes)
+        with staged(folder / PAGE) as new:
+            new.write_bytes(page)
+        return listed if len(wanted) else None
+
+    return on_main(write)
+
+
+def _sample(labels: Indices) -> Indices:
+    """The labelled images come first, so that a set of copies is known by a labelled one."""
+    labelled, blank = np.flatnonzero(labels >= 0), np.flatnonzero(labels < 0)
+    if not len(blank):
+        return stratified(labels, _SAMPLE, seed=0)
+    return np.concatenate([labelled, blank[stratified(labels[blank], _SAMPLE, seed=0)]])
+
+
+def _answers(scored: Scored, held_out: HeldOut | None) -> Answers:
+    task, outcome = scored.task, scored.outcome
+    assert outcome.logits is not None
+    tested = task.tested(outcome.indices)
+    logits = outcome.logits[tested.rows] * (sharpening(*held_out) if held_out else 1)
+    return Answers(
+        scored.result,
+        task.test.subset(outcome.indices[tested.rows]),
+        task.classes,
+        tested.labels.numpy(),
+        outcome.answers[tested.rows, 0].numpy(),
+        logits.softmax(1).amax(1).numpy(),
+        len(held_out[1]) if held_out else 0,
+    )
+
+
+def _write_list(folder: Path, images: Source, places: list[int]) -> Path:
+    """Filled in, it is a SOURCE wherever it is saved, and its images keep their groups."""
+    name_of = images.stored if images.is_files else images.name
+    columns = {"path": [name_of(place) for place in places], "label": [""] * len(places)}
+    for groups in images.group_columns.values():
+        if not groups.column.startswith("DICOM"):  # those are read from the files again
+            columns[groups.column] = [name or "" for name in groups.subset(places).names()]
+    names = (f"label_next_{number}.csv" if number > 1 else LABEL_NEXT for number in count(1))
+    path = next(folder / name for name in names if _holds_no_work(folder / name, list(columns)))
+    if path.name != LABEL_NEXT:
+        logger.info(f"{folder / LABEL_NEXT} has been edited, so the new list is {path.name}.")
+    write_csv(path, columns)
+    return path
+
+
+def _holds_no_work(path: Path, header: list[str]) -> bool:
+    try:
+        with path.open(newline="", encoding="utf-8", errors="replace") as file:
+            first, *rows = csv.reader(file)
+    except (OSError, ValueError, csv.Error):
+        return not os.path.lexists(path)
+    return first == header and all(len(row) == len(header) and not row[1] for row in rows)
