@@ -5,7 +5,6 @@ import html
 import re
 import shutil
 
-import numpy as np
 import pytest
 from PIL import Image
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
@@ -61,6 +60,7 @@ def with_a_probe(encoder, source, folder):
     return hand_over(folder, encoder, open_source(source), config, scored=scored, **parts), scored
 
 
+@pytest.mark.slow
 def test_the_list_can_be_filled_in_and_handed_back_and_is_then_kept(make_encoder, pool, tmp_path):
     encoder, out = make_encoder(), tmp_path / "out"
     for _ in range(2):
@@ -118,6 +118,6 @@ def test_the_page_has_the_figures_of_scikit_learn_and_names_stay_text(make_encod
     assert cells["<p3>"] == [f"{scored.result['per_group']['<p3>']:.1f}"]
     assert page.count('class="tile"') == min(22, int((truth != said).sum())) > 0
 
-    Image.fromarray(np.uint8(np.eye(16) * 255)).save("other.png")
+    Image.new("RGB", (16, 16), "white").save("other.png")
     flags = mte.predict(tmp_path / "out", "other.png,pool.csv")["unfamiliar"]
     assert flags == [True] + [False] * 36
