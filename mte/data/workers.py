@@ -5,7 +5,7 @@ import os
 import pickle
 import signal
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from mte.core.errors import UserError
+from mte.data import cache
 from mte.data.spawning import packed, unguarded_script_hidden, unsendable
 
 Job = TypeVar("Job")
@@ -73,12 +74,13 @@ def _running_workers(loader: DataLoader[Any]) -> Iterator[Iterable[Any]]:
 
 
 class _Work(Dataset[Any]):
-    def __init__(self, work: Any) -> None:
-        self.work = work
+    def __init__(self, work: Any, caches: Mapping[str, Any] = {}) -> None:
+        self.work, self.caches = work, caches
+        cache.blocks.update(caches)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It is unpacked at the first job, where a failure can be reported."""
-        return _Work, (packed(self.work),)
+        return _Work, (packed(self.work), dict(cache.blocks))
 
     def __getitem__(self, job: Any) -> Any:
         try:

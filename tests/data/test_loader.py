@@ -109,6 +109,7 @@ def test_a_batch_larger_than_the_data_is_refused():
 def test_only_data_that_fits_is_kept_decoded(tmp_path, side, megabytes, kept):
     write(tmp_path, {"a.png": flat(1, side), "b.png": flat(1, side)})
     source = open_source(tmp_path, DataConfig(cache_mb=megabytes))
+    source.read(0)
     assert np.shares_memory(source.read(0), source.read(0)) == kept
 
 

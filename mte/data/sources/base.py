@@ -57,8 +57,11 @@ class Source(ABC):
 
     def as_opened(self) -> Self:
         """Make this the source that the user named, which caches and speaks for its parts."""
-        if self.config.cache_mb:
-            self._cache = PixelCache(self.reachable, self.config.cache_mb << 20)
+        if megabytes := self.config.cache_mb:
+            try:
+                self._cache = PixelCache(self.reachable, megabytes << 20)
+            except (OSError, OverflowError) as error:
+                log.warning(f"No image is kept decoded ({error}). Lower data.cache_mb={megabytes}.")
         self._is_whole = True
         return self
 
@@ -70,7 +73,9 @@ class Source(ABC):
         if cache and (pixels := cache.get(index, way)) is not None:
             return pixels
         pixels = decode(self.stored(index), channels, least_side)
-        return cache.keep(index, way, pixels) if cache else pixels
+        if cache:
+            cache.keep(index, way, pixels)
+        return pixels
 
     @property
     def is_random(self) -> bool:
