@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -11,6 +12,7 @@ from mte.core.batch import Batch, BatchSplit, upload
 from mte.core.errors import UserError
 from mte.core.preprocessing import Preprocessing
 from mte.core.randomness import derive_seed
+from mte.data.ahead import Batches, one_ahead
 from mte.data.config import DataConfig
 from mte.data.labels import require_labels
 from mte.data.pixels import normalise_, unit_floats
@@ -20,6 +22,7 @@ from mte.data.views import mixing
 from mte.data.views.augment import Augmenter
 from mte.data.views.config import ViewsConfig
 from mte.data.views.cropper import Cropped, Cropper, Job
+from mte.data.views.device_crops import DeviceCrops
 from mte.data.workers import automatic_workers, run_jobs
 
 
@@ -55,7 +58,7 @@ class TrainLoader:
         some = with_labels == "some" and not views.mixes
         self._labelling = require_labels(source, of_all=not some) if with_labels else None
         self._skipped = UnreadableImages(source, config.max_unreadable)
-        self._preprocessing = preprocessing
+        self._preprocessing, self._cache_mb = preprocessing, config.cache_mb
         self._augment = Augmenter(views, preprocessing, seed, self.device)
         self._crop = Cropper(
             source,
@@ -72,15 +75,23 @@ class TrainLoader:
         """The images that this process has found unreadable."""
         return sorted({*self._skipped.reasons, *self.source.warned_of})
 
-    def batches(self, start_step: int, stop_step: int) -> Iterator[Batch]:
+    def batches(self, start_step: int, stop_step: int) -> Batches:
         """`split.accumulation` batches for each step."""
-        self._crop.restart_stream(start_step)
-        steps = range(start_step, stop_step)
-        results = run_jobs(self._crop, self._jobs(steps), self.workers, self.device)
+        batches = self._batches(range(start_step, stop_step))
+        return one_ahead(batches, self.device) if self.device.type == "cuda" else batches
+
+    @cached_property
+    def _device_crops(self) -> DeviceCrops:
+        return DeviceCrops(self._crop, self._cache_mb, self.device)
+
+    def _batches(self, steps: range) -> Batches:
+        self._crop.restart_stream(steps.start)
+        jobs = self._jobs(steps, self._device_crops)  # made first, since it instructs the cropper
+        results = run_jobs(self._crop, jobs, self.workers, self.device)
         with closing(results):
             for cropped, (step, places) in zip(results, self._passes(steps), strict=True):
                 self._skipped.record(cropped.unreadable.items(), len(cropped.indices))
-                if not cropped.crops:
+                if not (cropped.crops or cropped.boxes):
                     raise self._skipped.error()
                 yield self._finish(cropped, step, places)
 
@@ -92,7 +103,7 @@ class TrainLoader:
     def _loaded(self, places: range) -> range:
         return mixing.paired_places(places, self.split.size) if self.views.mixes else places
 
-    def _jobs(self, steps: range) -> Iterator[Job]:
+    def _jobs(self, steps: range, device_crops: DeviceCrops) -> Iterator[Job]:
         order, ordered_epoch = np.zeros(0, np.int64), None
         for step, places in self._passes(steps):
             places = self._loaded(places)
@@ -103,8 +114,8 @@ class TrainLoader:
             if epoch != ordered_epoch:
                 random = np.random.default_rng(derive_seed(self.seed, "order", epoch))
                 order, ordered_epoch = random.permutation(len(self.source)), epoch
-            remaining = order[within * self.split.size :]
-            yield Job(step, places, remaining[places.start : places.stop].tolist())
+            indices = order[within * self.split.size :][places.start : places.stop]
+            yield Job(step, places, indices.tolist(), device_crops.holds(indices))
 
     def _finish(self, cropped: Cropped, step: int, places: range) -> Batch:
         loaded = self._loaded(places)
@@ -114,7 +125,7 @@ class TrainLoader:
             else self._augment(
                 crops, number == 1, step, loaded, None if number else cropped.view_ids
             )
-            for number, crops in enumerate(cropped.crops)
+            for number, crops in enumerate(cropped.crops or self._device_crops(cropped))
         )
         labels = None
         if self._labelling is not None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from mte.data.pixels import Pixels, Unreadable, on_scale, scale_pixels, unit_flo
 from mte.data.seeding import seeded_globals
 from mte.data.sources.base import Source, Stream
 from mte.data.views.config import ViewsConfig
-from mte.data.views.crops import DRAWS_PER_BOX, TINY_SIDE, Crops
+from mte.data.views.crops import DRAWS_PER_BOX, TINY_SIDE, Boxes, Crops
 from mte.data.views.transform import OwnTransform
 
 _ATTEMPTS = 100  # unreadable images in a row before a place is given up
@@ -28,16 +28,19 @@ class Job(NamedTuple):
     step: int
     places: range
     indices: list[int]  # of the images for these places; a stream ignores them
+    on_device: bool = False  # the images are there already, and are not read
 
 
 class Cropped(NamedTuple):
     # The global views, and the local ones if there are any, each (views, batch, channels, height,
-    # width). Empty if a place found no readable image.
+    # width). Empty if there are `boxes`, or if a place found no readable image.
     crops: list[Tensor]
     indices: np.ndarray  # of the images that were used
     unreadable: dict[str, str]
     view_ids: np.ndarray | None = None  # (global views, batch), with a pool
     finished: int = 0  # the first so many of `crops` are the user's views, to be only normalised
+    boxes: Sequence[Boxes] = ()  # for each size of view, if the device is to crop
+    images: Tensor | None = None  # (batch, height, width, channels), if it does not have them yet
 
 
 class Cropper:
@@ -67,11 +70,24 @@ class Cropper:
         # An image this large still gives its smallest crop about the view's resolution.
         side = max(max(group.size) / math.sqrt(group.scale[0]) for group in self.groups)
         self.least_side = math.ceil(side) if reduced_decoding else None
+        self.uncut: tuple[Any, Any] | None = None  # the shape and type that the device crops
         self.stream: Iterator[tuple[str, Any]] | None = None
         self.stream_seed = seed
 
     def restart_stream(self, step: int) -> None:
         self.stream, self.stream_seed = None, derive_seed(self.seed, "stream", step)
+
+    def leave_to_device(self) -> Pixels | None:
+        """The first image, if it is tiny. Batches of its like are no longer cropped here."""
+        if not self.tiny_views or self.transform or isinstance(self.source, Stream):
+            return None
+        with self.source.fixed_draws(0):
+            found = self._read(0, 0, 0, {})
+        if found is None or max(found[1].shape[:2]) > TINY_SIDE:
+            return None
+        pixels = scale_pixels(found[1], self.preprocessing)
+        self.uncut = pixels.shape, pixels.dtype
+        return pixels
 
     def __call__(self, job: Job) -> Cropped:
         batch, channels = len(job.places), self.preprocessing.channels
@@ -83,9 +99,13 @@ class Cropper:
         ]
         indices, unreadable = np.array(job.indices), dict[str, str]()
         slots, finished = self._slots(job), 0
+        if slots is not None:
+            draws[0] = keyed_uniforms(self.seed, "crops", slots, DRAWS_PER_BOX)
         crops = [_Views(group, batch, channels) for group in self.groups]
         tiny: dict[Any, dict[int, Pixels]] = defaultdict(dict)
         for row, (place, index) in enumerate(zip(job.places, job.indices, strict=True)):
+            if job.on_device:
+                break
             with (
                 seeded_globals(self.seed, "read", job.step, place)
                 if self.source.is_random
@@ -95,8 +115,8 @@ class Cropper:
             if found is None:
                 return Cropped([], indices, unreadable)
             indices[row], pixels = found
-            if slots is not None:
-                slots[row] += indices[row] * self.pool
+            if slots is not None and indices[row] != index:
+                slots[row] += (indices[row] - index) * self.pool
                 draws[0][row] = keyed_uniforms(self.seed, "crops", slots[row], DRAWS_PER_BOX)
             pixels = scale_pixels(pixels, self.preprocessing)
             own = self.transform(pixels, self.seed, job.step, place) if self.transform else []
@@ -107,24 +127,24 @@ class Cropper:
                 continue
             for group, views, numbers in zip(self.groups, crops, draws, strict=True):
                 views.put(row, own.pop(0) if own else group.of_image(pixels, numbers[row]))
+        view_ids = None if slots is None else slots.T
+        if self.uncut and (job.on_device or len(tiny.get(self.uncut, ())) == batch):
+            sides = self.uncut[0][:2]
+            boxes = [group.boxes(*sides, d) for group, d in zip(self.groups, draws, strict=True)]
+            whole = torch.from_numpy(np.array([*tiny[self.uncut].values()])) if tiny else None
+            return Cropped([], indices, unreadable, view_ids, boxes=boxes, images=whole)
         for alike in tiny.values():
             rows, stack = list(alike), np.array([*alike.values()])
             for group, views, numbers in zip(self.groups, crops, draws, strict=True):
                 views.put(rows, group.of_tiny_images(stack, numbers[rows]))
-        return Cropped(
-            [views.tensor for views in crops],
-            indices,
-            unreadable,
-            None if slots is None else slots.T,
-            finished,
-        )
+        return Cropped([views.tensor for views in crops], indices, unreadable, view_ids, finished)
 
     def _slots(self, job: Job) -> np.ndarray | None:
         """(batch, global views): which of its pool's views each image shows, none twice."""
         if self.pool is None:
             return None
         order = uniforms(self.seed, "pool", job.step, job.places, self.pool).argsort(1)
-        return order[:, : self.groups[0].count]
+        return order[:, : self.groups[0].count] + np.array(job.indices)[:, None] * self.pool
 
     def _read(
         self, index: int, step: int, place: int, unreadable: dict[str, str]

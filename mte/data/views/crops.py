@@ -6,11 +6,11 @@ from functools import lru_cache
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from torch import Tensor
 
 from mte.core.backbone import Size
+from mte.core.batch import upload
 from mte.data.pixels import Pixels, unit_floats
 
 Draws = NDArray[np.float64]  # uniform in [0, 1)
@@ -45,15 +45,14 @@ class Crops:
     @torch.autocast("cpu", enabled=False)
     def of_tiny_images(self, pixels: Pixels, draws: Draws) -> Tensor:
         """(count, batch, channels, height, width) in 0–1, from draws (batch, count, ...)."""
-        batch, height, width, channels = pixels.shape
-        top, left, rows, columns = self.boxes(height, width, draws).reshape(-1, 4).T
-        down = torch.from_numpy(_resamplers(height, self.size[0], self.interpolation)[rows, top])
-        across = _resamplers(width, self.size[1], self.interpolation)[columns, left]
-        # With the channels between the rows and the columns, neither product repeats a matrix.
-        images = unit_floats(torch.from_numpy(pixels).mT).view(batch, height, channels * width)
-        views = (down.view(batch, -1, height) @ images).clamp_(0, 1)
-        views = (views.view(len(across), -1, width) @ torch.from_numpy(across).mT).clamp_(0, 1)
-        return views.view(batch, self.count, self.size[0], channels, -1).permute(1, 0, 3, 2, 4)
+        images = torch.from_numpy(pixels)
+        return cut(images, *self.cutting(images, self.boxes(*pixels.shape[1:3], draws)))
+
+    def cutting(self, images: Tensor, boxes: Boxes) -> tuple[Tensor, Tensor, Tensor]:
+        """What `cut` needs besides the images, on their device."""
+        down = _resamplers(images.shape[1], self.size[0], self.interpolation, images.device)
+        across = _resamplers(images.shape[2], self.size[1], self.interpolation, images.device)
+        return upload(boxes, images.device), down, across
 
     def boxes(self, height: int, width: int, draws: Draws) -> Boxes:
         """The first of ten random boxes that fits, or else the largest, at a random place."""
@@ -72,6 +71,19 @@ class Crops:
         columns = np.where(found, np.take_along_axis(columns, first, -1)[..., 0], widest)
         top, left = draws[..., -2] * (height - rows + 1), draws[..., -1] * (width - columns + 1)
         return np.stack([top, left, rows, columns], -1).astype(np.int64)
+
+
+def cut(images: Tensor, boxes: Tensor, downs: Tensor, acrosses: Tensor) -> Tensor:
+    """Resized boxes (batch, count, 4) of images (batch, height, width, channels), as views."""
+    batch, height, width, channels = images.shape
+    top, left, rows, columns = boxes.flatten(0, 1).unbind(1)
+    down = downs.unfold(2, height, 1).transpose(1, 2)[rows, height - top]
+    across = acrosses.unfold(2, width, 1).transpose(1, 2)[columns, width - left]
+    # With the channels between the rows and the columns, neither product repeats a matrix.
+    images = unit_floats(images.mT).view(batch, height, channels * width)
+    views = (down.reshape(batch, -1, height) @ images).clamp_(0, 1)
+    views = (views.view(len(across), -1, width) @ across.mT).clamp_(0, 1)
+    return views.view(batch, boxes.shape[1], -1, channels, across.shape[1]).permute(1, 0, 3, 2, 4)
 
 
 def between(bounds: tuple[float, float] | Draws, draws: Draws) -> Draws:
@@ -95,11 +107,14 @@ def resize(images: Tensor, size: Size, interpolation: str) -> Tensor:
 
 
 @lru_cache(maxsize=4 * TINY_SIDE)
-def _resamplers(side: int, out: int, interpolation: str) -> NDArray[np.float32]:
-    """At [length, start], the (out, side) matrix that resizes that stretch of an axis."""
+def _resamplers(side: int, out: int, interpolation: str, device: torch.device) -> Tensor:
+    """At [length], the (out, length) matrix that resizes such a stretch, after `side` zeros.
+
+    The `side` columns from `side - start` on are then the matrix for the stretch at `start`.
+    """
     padded = np.zeros((side + 1, out, 2 * side), np.float32)
     for length in range(1, side + 1):
         identity = torch.eye(length)[None, None]
         weights = F.interpolate(identity, (length, out), mode=interpolation, antialias=True)
         padded[length, :, side : side + length] = weights[0, 0].T.numpy()
-    return sliding_window_view(padded, side, axis=2)[:, :, ::-1].transpose(0, 2, 1, 3)
+    return upload(padded, device)

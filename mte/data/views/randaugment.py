@@ -83,7 +83,8 @@ def _solarize_add(images: Tensor, levels: Floats) -> Tensor:
 
 
 def _enhance(images: Tensor, levels: Floats, kind: int) -> Tensor:
-    return photometric.adjust(images, 1 + 0.9 * levels, kind)
+    plan = photometric.blend_plan(np.full(len(levels), kind), 1 + 0.9 * levels)
+    return photometric.blend(images, upload(plan, images.device))
 
 
 def _sharpen(images: Tensor, levels: Floats) -> Tensor:

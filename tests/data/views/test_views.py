@@ -24,7 +24,8 @@ def test_jitter_equals_torchvisions_in_every_order():
     images[:, :, 0] = torch.tensor([0, 0.3, 0.5, 1, 1, 1, 1])  # greys, which have no hue
     images[:, 1, 1] = images[:, 2, 1]  # the line on which the hue wraps
     changes = (TF.adjust_brightness, TF.adjust_contrast, TF.adjust_saturation, TF.adjust_hue)
-    jittered = photometric.jitter(images.clone(), amounts, orders)
+    plan = torch.tensor(photometric.jitter_plan(amounts, orders)).float()
+    jittered = photometric.jitter(images.clone(), plan)
     for result, image, amount, order in zip(jittered, images, amounts, orders, strict=True):
         for kind in order:
             image = changes[kind](image, amount[kind])
@@ -32,14 +33,14 @@ def test_jitter_equals_torchvisions_in_every_order():
 
 
 def test_blur_is_gaussian_with_each_images_own_variance():
-    images, sigmas = torch.rand(2, 2, 20, 31), np.array([2.0, 3.0])
+    images, sigmas = torch.rand(2, 2, 20, 31), torch.tensor([[2.0], [3.0]])
     for result, image, sigma in zip(photometric.blur(images, sigmas), images, sigmas, strict=True):
-        expected = ndimage.gaussian_filter(image.numpy(), (0, sigma, sigma), mode="reflect")
+        expected = ndimage.gaussian_filter(image.numpy(), (0, *sigma.tolist() * 2), mode="reflect")
         np.testing.assert_allclose(result, expected, atol=0.01)
-    points, sigmas = torch.zeros(3, 1, 1, 31), np.array([0.1, 0.5, 2.0])
+    points, sigmas = torch.zeros(3, 1, 1, 31), torch.tensor([[0.1], [0.5], [2.0]])
     points[..., 15] = 1
     variances = photometric.blur(points, sigmas).flatten(1) @ (torch.arange(31.0) - 15) ** 2
-    np.testing.assert_allclose(variances, sigmas**2, atol=5e-4)
+    np.testing.assert_allclose(variances, sigmas[:, 0] ** 2, atol=5e-4)
 
 
 @pytest.mark.parametrize("interpolation", ["bicubic", "bilinear"])
@@ -134,7 +135,7 @@ def test_only_the_second_global_view_is_solarized_and_each_view_has_its_own_blur
 
 def test_blur_shrinks_in_proportion_to_the_view():
     image, keys = photo(), PLAIN | {"size": 32, "blur": 1, "blur_sigma": (7, 7)}
-    expected = photometric.blur(TF.to_tensor(image)[None], np.array([1.0]))
+    expected = photometric.blur(TF.to_tensor(image)[None], torch.ones(1, 1))
     torch.testing.assert_close(first_batch([image], 1, views=keys).global_views[0], expected)
 
 
