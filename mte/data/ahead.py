@@ -35,5 +35,5 @@ def one_ahead(batches: Batches, device: torch.device) -> Batches:
                 yield batch
         finally:
             torch.cuda.current_stream(device).wait_stream(side)
-    if upcoming is not None:
+    if isinstance(upcoming, Exception):
         raise upcoming

@@ -129,8 +129,8 @@ class Cropper:
                 views.put(row, own.pop(0) if own else group.of_image(pixels, numbers[row]))
         view_ids = None if slots is None else slots.T
         if self.uncut and (job.on_device or len(tiny.get(self.uncut, ())) == batch):
-            sides = self.uncut[0][:2]
-            boxes = [group.boxes(*sides, d) for group, d in zip(self.groups, draws, strict=True)]
+            height, width, _ = self.uncut[0]
+            boxes = [g.boxes(height, width, d) for g, d in zip(self.groups, draws, strict=True)]
             whole = torch.from_numpy(np.array([*tiny[self.uncut].values()])) if tiny else None
             return Cropped([], indices, unreadable, view_ids, boxes=boxes, images=whole)
         for alike in tiny.values():

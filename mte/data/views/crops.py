@@ -46,7 +46,8 @@ class Crops:
     def of_tiny_images(self, pixels: Pixels, draws: Draws) -> Tensor:
         """(count, batch, channels, height, width) in 0–1, from draws (batch, count, ...)."""
         images = torch.from_numpy(pixels)
-        return cut(images, *self.cutting(images, self.boxes(*pixels.shape[1:3], draws)))
+        boxes = self.boxes(pixels.shape[1], pixels.shape[2], draws)
+        return cut(images, *self.cutting(images, boxes))
 
     def cutting(self, images: Tensor, boxes: Boxes) -> tuple[Tensor, Tensor, Tensor]:
         """What `cut` needs besides the images, on their device."""
