@@ -18,18 +18,20 @@ def calibrated(head: Head, held_out: HeldOut) -> Head:
 
 
 def sharpening(logits: Tensor, labels: Tensor) -> float:
-    """The factor on the logits at which the mean top probability is the accuracy.
+    """The factor on the logits under which the labels are likeliest.
 
-    The accuracy counts one more right and one more wrong answer, so thirty right ones give 0.97
-    and not certainty. Unlike the likelihood, it is not swayed by a few wrong labels.
+    The labels are smoothed by 1 / (images + 2), as if one more had been drawn at random. A few
+    answers that are all right would otherwise mean certainty.
     """
-    accuracy = (int((logits.argmax(1) == labels).sum()) + 1) / (len(labels) + 2)
-    if not (unit := spread(logits)):
+    known = labels < logits.shape[1]  # a head need not have a row for every class
+    logits, labels = logits[known].double(), labels[known]
+    if not len(labels) or not (unit := spread(logits)):
         return 1.0
     low, high = (bound / unit for bound in _SPREADS)
-    for _ in range(24):
+    wanted = logits.gather(1, labels[:, None]).mean().lerp(logits.mean(), 1 / (len(labels) + 2))
+    for _ in range(24):  # the loss is convex, and its slope is the expected logit less `wanted`
         middle = (low * high) ** 0.5
-        is_too_sure = (logits * middle).softmax(1).amax(1).mean() > accuracy
+        is_too_sure = ((logits * middle).softmax(1) * logits).sum(1).mean() > wanted
         low, high = (low, middle) if is_too_sure else (middle, high)
     return middle
 

@@ -1,5 +1,6 @@
 """The page of `mte fit`: how good its classifier is, where it errs, and what to label next."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,7 @@ from mte.report.pictures import read_picture
 from mte.report.tables import Table
 
 _CONFUSED, _ROWS, _ROWS_IN_A_PANEL, _MISTAKES, _WANTED = 16, 102, 17, 22, 55
+_HEADER_LETTERS = 36  # longer names are numbered
 _THRESHOLDS = (0.5, 0.7, 0.8, 0.9, 0.95)
 
 
@@ -50,7 +52,7 @@ def render_sign_off(
             "result": answers.result,
             "confusion": _confusion(answers),
             "classes": _classes(answers),
-            "groups": _groups(answers.result["per_group"] or {}),
+            "groups": _groups(answers),
             "thresholds": _thresholds(answers.probabilities, hits),
             "curve": answering_chart(hits[order]),
             "mistakes": order[~hits[order]][:_MISTAKES].tolist(),
@@ -75,13 +77,16 @@ def _confusion(answers: Answers) -> Table:
     wrong = labels != predictions
     errors = np.bincount(np.concatenate([labels[wrong], predictions[wrong]]), minlength=count)
     shown = np.sort(np.argsort(-errors, kind="stable")[:_CONFUSED])
-    header = ["label", *(str(number + 1) for number in range(len(shown)))]
-    note = "Each row is a label, and each column what the model said, numbered like the rows."
-    rows, shades = [], []
-    for number, label in enumerate(shown, 1):
+    names = columns = [answers.classes[label] for label in shown]
+    if sum(map(len, names)) > _HEADER_LETTERS:
+        columns = [str(number + 1) for number in range(len(shown))]
+        names = list(map("{}. {}".format, columns, names))
+    header, rows, shades = ["label", *columns], [], []
+    note = "Each row is a label, and each column what the model said."
+    for name, label in zip(names, shown, strict=True):
         said = np.bincount(predictions[labels == label], minlength=count)
         cells = [*said[shown], *[said.sum() - said[shown].sum()] * (count > len(shown))]
-        rows.append([f"{number}. {answers.classes[label]}", *(str(n or "") for n in cells)])
+        rows.append([name, *(str(n or "") for n in cells)])
         shades.append([n / max(1, said.sum()) for n in cells])
     if count > len(shown):
         header.append("other")
@@ -103,13 +108,17 @@ def _classes(answers: Answers) -> list[Table]:
     return _panels("Classes", ["class", "images", "precision", "recall"], rows)
 
 
-def _groups(scores: Mapping[str, float]) -> list[Table]:
-    rows = [[name, f"{scores[name]:.1f}"] for name in sorted(scores, key=scores.__getitem__)]
-    return _panels("Groups", ["group", "top-1"], rows)
+def _groups(answers: Answers) -> list[Table]:
+    scores, sizes = answers.result["per_group"] or {}, Counter(answers.images.spelled_groups())
+    order = sorted(scores, key=scores.__getitem__)
+    rows = [[name, f"{sizes[name]:,}", f"{scores[name]:.1f}"] for name in order]
+    return _panels("Groups", ["group", "images", "accuracy"], rows)
 
 
 def _panels(title: str, header: list[str], rows: list[list[str]]) -> list[Table]:
     """The first rows of a table, in parts that can stand side by side."""
+    if 0 < len(rows) <= _ROWS_IN_A_PANEL:
+        return [Table(title, header, rows)]
     starts = range(0, min(len(rows), _ROWS), _ROWS_IN_A_PANEL)
     parts = {start: rows[start : start + _ROWS_IN_A_PANEL] for start in starts}
     return [
@@ -123,8 +132,8 @@ def _thresholds(probabilities: NDArray[np.float32], hits: NDArray[np.bool_]) -> 
     for least in (0, *_THRESHOLDS):
         kept = hits[probabilities >= least]
         shares = _share(len(kept), len(hits)), _share(kept.sum(), len(kept))
-        rows.append([f"{least:g}" if least else "any", f"{len(kept):,}", *shares])
-    header = ["probability at least", "images", "answered", "accuracy"]
+        rows.append([f"≥ {least:g}" if least else "any", f"{len(kept):,}", *shares])
+    header = ["probability", "images", "answered", "accuracy"]
     note = "In per cent. A row with few images is a rough guide."
     return Table("Choosing a threshold", header, rows, note=note)
 

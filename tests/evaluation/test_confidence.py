@@ -25,8 +25,9 @@ def test_calibration_recovers_the_logits_from_which_labels_were_drawn(scale):
 def test_thirty_right_answers_are_not_certainty_and_wrong_ones_keep_their_order():
     logits = 20 * torch.randn(30, 4)
     best, worst = logits.argmax(1), logits.argmin(1)
-    sure = (logits * sharpening(logits, best)).softmax(1).amax(1).mean()
-    assert float(sure) == pytest.approx(31 / 32, abs=1e-4)
+    clear = 1000.0 * F.one_hot(best, 4)
+    sure = (clear * sharpening(clear, best)).softmax(1).amax(1)
+    assert sure.tolist() == pytest.approx([1 - 0.75 / 32] * 30, abs=1e-4)
     unsure, named = (logits * sharpening(logits, worst)).softmax(1).max(1)
     assert unsure.max() < 0.3
     assert torch.equal(named, best)

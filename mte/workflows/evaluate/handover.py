@@ -111,8 +111,8 @@ def _answers(scored: Scored, held_out: HeldOut | None) -> Answers:
 
 def _write_list(folder: Path, images: Source, places: list[int]) -> Path:
     """Filled in, it is a SOURCE wherever it is saved, and its images keep their groups."""
-    name_of = images.stored if images.is_files else images.name
-    columns = {"path": [name_of(place) for place in places], "label": [""] * len(places)}
+    paths = [str(Path(x).absolute()) if os.path.isfile(x) else x for x in map(images.name, places)]
+    columns = {"path": paths, "label": [""] * len(places)}
     for groups in images.group_columns.values():
         if not groups.column.startswith("DICOM"):  # those are read from the files again
             columns[groups.column] = [name or "" for name in groups.subset(places).names()]

@@ -109,7 +109,7 @@ def test_predict_gives_every_classs_probability_and_flags_what_is_new(
         assert sum(shares) == pytest.approx(1, abs=1e-5)
         assert row["probability"] == row[f"probability_{row['prediction']}"] == str(max(shares))
     # All 36 held-out answers were right.
-    assert np.mean([float(row["probability"]) for row in rows[1:]]) == pytest.approx(37 / 38, 0.02)
+    assert np.mean([float(row["probability"]) for row in rows[1:]]) == pytest.approx(0.98, 0.015)
 
 
 def test_the_labels_of_test_do_not_shape_the_classifier(classifier, model, colours, tmp_path):

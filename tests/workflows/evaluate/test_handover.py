@@ -18,7 +18,7 @@ from mte.workflows.evaluate.handover import Scored, hand_over
 from mte.workflows.evaluate.results import summarise
 from tests.workflows.pictures import write_classes
 
-CLASSES = ("<script>alert(1)", "=$x^$", "{{ 6*7 }} 猫")
+CLASSES = ("<script>alert(1)", "=$x^$ and a long name", "{{ 6*7 }} 猫")
 
 
 def rows(path):
@@ -115,7 +115,7 @@ def test_the_page_has_the_figures_of_scikit_learn_and_names_stay_text(make_encod
             *confusion_matrix(truth, said)[c]
         ]
     assert cells["any"] == ["36", "100.0", f"{scored.result['top1']:.1f}"]
-    assert cells["<p3>"] == [f"{scored.result['per_group']['<p3>']:.1f}"]
+    assert cells["<p3>"] == ["3", f"{scored.result['per_group']['<p3>']:.1f}"]
     assert page.count('class="tile"') == min(22, int((truth != said).sum())) > 0
 
     Image.new("RGB", (16, 16), "white").save("other.png")
