@@ -65,7 +65,7 @@ def hand_over(
     def write() -> Path | None:
         firsts = np.unique(duplicate_sets(contents.signatures(), contents.pixels))
         features, distinct = rows.values[firsts], places[rows.indices[firsts]]
-        blank, doubts = labels[distinct] < 0, None
+        known, doubts = int((labels[distinct] >= 0).sum()), None
         if head is None:
             encoder.save(folder / classifier.BACKBONE)
         else:
@@ -73,10 +73,10 @@ def hand_over(
             reference = reference_of(features, labels[distinct], groups)
             saved = classifier.SavedClassifier.of(encoder, head, classes, reference, held_out)
             saved.save(folder)
-            doubts = Classifier(encoder.backbone, saved.head).logits(features[blank]).softmax(1)
-        wanted = distinct[blank][most_useful(features[blank], features[~blank], doubts, _LISTED)]
-        listed = _write_list(folder, images, wanted.tolist())
-        answers = scored and _answers(scored, held_out)
+            doubts = Classifier(encoder.backbone, saved.head).logits(features[known:]).softmax(1)
+        wanted = distinct[known:][most_useful(features[known:], features[:known], doubts, _LISTED)]
+        listed = _write_list(folder, images, wanted)
+        answers = _answers(scored, held_out) if scored else None
         page = render_sign_off(images, encoder, answers, wanted.tolist(), listed.name, notes)
         with staged(folder / PAGE) as new:
             new.write_bytes(page)
@@ -109,9 +109,10 @@ def _answers(scored: Scored, held_out: HeldOut | None) -> Answers:
     )
 
 
-def _write_list(folder: Path, images: Source, places: list[int]) -> Path:
+def _write_list(folder: Path, images: Source, places: Indices) -> Path:
     """Filled in, it is a SOURCE wherever it is saved, and its images keep their groups."""
-    paths = [str(Path(x).absolute()) if os.path.isfile(x) else x for x in map(images.name, places)]
+    paths = [images.name(place) for place in places.tolist()]
+    paths = [str(Path(path).absolute()) if os.path.isfile(path) else path for path in paths]
     columns = {"path": paths, "label": [""] * len(places)}
     for groups in images.group_columns.values():
         if not groups.column.startswith("DICOM"):  # those are read from the files again
