@@ -8,7 +8,8 @@ from types import MethodType
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from mte.core.collectives import process_index
 
@@ -22,13 +23,15 @@ _MOST_VARIANTS = 64  # of one region: each network, size of view and stage has i
 _MOST_PASSES = 3  # each takes minutes, and only a BatchNorm that thaws is a reason for a second
 # Drop-path and dropout then draw the numbers that they would draw uncompiled.
 _INDUCTOR_OPTIONS = {"fallback_random": True}
+_REPLAY_OPTIONS = {"triton.cudagraphs": True, "triton.cudagraph_or_error": True}
 
 
 class Compiler:
     """One run's compiled regions. What cannot be compiled runs plainly, and one line says so."""
 
-    def __init__(self, backend: str | Function = "inductor", cuda_graphs: bool = False) -> None:
+    def __init__(self, backend: str | Function, whole: bool, cuda_graphs: bool) -> None:
         self.backend, self.cuda_graphs = backend, cuda_graphs
+        self.whole = whole  # the pass is one region. Otherwise each block is one
         self.works = True  # until the backend fails
         self.failures: list[str] = []
         self._regions: dict[Function, Function] = {}
@@ -37,11 +40,11 @@ class Compiler:
 
     def call(self, call: partial[T], instead: Callable[[], T], is_pass: bool = False) -> T:
         """`call()` with its function compiled, or else `instead()`."""
-        function = call.func
+        function, replays = call.func, is_pass and self.cuda_graphs
         if not self.works or function in self._plain:
             return instead()
         if function not in self._regions:
-            options = _INDUCTOR_OPTIONS | {"triton.cudagraphs": is_pass and self.cuda_graphs}
+            options = _INDUCTOR_OPTIONS | (_REPLAY_OPTIONS if replays else {})
             self._regions[function] = torch.compile(
                 function,
                 backend=self.backend,
@@ -56,11 +59,17 @@ class Compiler:
                 torch._dynamo.config.patch(recompile_limit=limit),
                 torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
             ):
-                return self._regions[function](*call.args, **call.keywords)
+                if replays:
+                    torch.compiler.cudagraph_mark_step_begin()
+                result: T = self._regions[function](*call.args, **call.keywords)
+            # The next replay writes over what this one gave.
+            return tree_map_only(Tensor, Tensor.clone, result) if replays else result
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
+            logger.debug("%s does not compile.", function.__qualname__, exc_info=True)
             self._plain.add(function)
+            self.whole &= not is_pass
             self.works = not isinstance(error, torch._dynamo.exc.ShortenTraceback)
             cause = str(error).strip().partition("\n")[0].rstrip(".")
         if not self.works:
@@ -109,8 +118,10 @@ def compiling(compiler: Compiler | None) -> Iterator[None]:
 
 
 @contextmanager
-def compiled(backend: str | Function = "inductor", cuda_graphs: bool = False) -> Iterator[Compiler]:
-    with closing(Compiler(backend, cuda_graphs)) as compiler, compiling(compiler):
+def compiled(
+    backend: str | Function = "inductor", whole: bool = True, cuda_graphs: bool = False
+) -> Iterator[Compiler]:
+    with closing(Compiler(backend, whole, cuda_graphs)) as compiler, compiling(compiler):
         yield compiler
 
 

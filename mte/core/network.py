@@ -1,6 +1,6 @@
 """A student or a teacher: its weights, and how an objective runs them in a pass."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -45,7 +45,7 @@ class FrozenWork(NamedTuple):
 
     views: Tensor
     blocks: int
-    rows: Callable[[], Tensor]  # as `Backbone.encode_first` gives them
+    rows: Tensor  # as `Backbone.encode_first` gives them
 
 
 @dataclass(frozen=True)
@@ -125,9 +125,7 @@ class Network:
         if visible is not None:
             tokens = self.backbone.encode_visible(images, visible.flatten(0, 1))
         elif done is not None and views is done.views and mask is None:
-            tokens = self.backbone.encode_rest(
-                images, done.rows(), done.blocks, extra, need_patches
-            )
+            tokens = self.backbone.encode_rest(images, done.rows, done.blocks, extra, need_patches)
         else:
             tokens = self.backbone.encode(images, extra=extra, mask=mask, need_patches=need_patches)
         outputs = self.readout(tokens).items()

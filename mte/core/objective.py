@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from mte.core.backbone import Size
-from mte.core.batch import Batch
+from mte.core.batch import Batch, upload
 from mte.core.config import Config
 from mte.core.errors import UserError
 from mte.core.learner import Observed
@@ -40,18 +40,21 @@ class MaskedPatches:
 
     where: Tensor  # (global views * batch, patches) bool
     index: Tensor  # (masked,) into `where.flatten()`
-    weight: Tensor  # (masked,) 1 / (its image's masked patches * global views * batch)
+    weight: Tensor  # (masked,) 1 / (its image's masked patches * global views * batch), or 0
 
     @classmethod
     def of(cls, mask: NDArray[np.bool_], device: torch.device) -> Self:
         """From (global views, batch, patches) on the host."""
-        where = np.ascontiguousarray(mask.reshape(-1, mask.shape[-1]))
+        return cls(**{name: upload(array, device) for name, array in cls.arrays(mask).items()})
+
+    @staticmethod
+    def arrays(mask: NDArray[np.bool_], count: int = 0) -> dict[str, NDArray[Any]]:
+        """The fields on the host, padded to `count` masked patches with ones of no weight."""
+        where = mask.reshape(-1, mask.shape[-1])
         index = np.flatnonzero(where)
         weight = 1 / (where.sum(1)[index // where.shape[1]] * len(where))
-        tensors = [torch.from_numpy(array) for array in (where, index, weight.astype(np.float32))]
-        if device.type == "cuda":
-            tensors = [tensor.pin_memory() for tensor in tensors]
-        return cls(*(tensor.to(device, non_blocking=True) for tensor in tensors))
+        padding = 0, max(0, count - len(index))
+        return {"where": where, "index": np.pad(index, padding), "weight": np.pad(weight, padding)}
 
     def select(self, patches: Tensor) -> Tensor:
         """(global views, batch, patches, dim), or the same with one axis less → (masked, dim)."""
@@ -75,14 +78,14 @@ class Pass:
         own = self._observed[self.student.readout.target_of[GLOBAL]]
         own.update({name: value.detach() for name, value in values.items()})
 
-    @torch.no_grad()
     def targets(self, outputs: Mapping[str, Tensor]) -> dict[str, Any]:
         """`Objective.target` of those of a network's `project`ed outputs that give a target."""
         targets = {}
         for name, objective in self._objectives.items():
             output = outputs[name].detach()
-            targets[name] = objective.target(output, self.batch, self.progress)
-            self._observed[name].update(objective.observe(output, targets[name]))
+            with torch.no_grad():
+                targets[name] = objective.target(output, self.batch, self.progress)
+                self._observed[name].update(objective.observe(output, targets[name]))
         if isinstance(target := targets[self.student.readout.target_of[GLOBAL]], Tensor):
             self.student.for_health["target"] = target
         return targets
@@ -107,6 +110,7 @@ class BaseObjective(nn.Module, ABC):
     teacher_is_frozen: ClassVar[bool] = False  # it is the MODEL that `teacher.weights` names
     evaluates: ClassVar[Literal["student", "teacher"]] = "student"
     needs_labels: ClassVar[bool] = False
+    takes_unlabelled: ClassVar[bool] = False  # beside labelled images, with the label -1
     # These three may also be set in `__init__`, from the options.
     masks_patches: bool = False  # the student gets a mask token
     drops_patches: bool = False  # it gives `encode` the patches that are `visible`
@@ -123,6 +127,13 @@ class BaseObjective(nn.Module, ABC):
 
         Only the networks compute in mixed precision; all else here is float32.
         """
+
+    def pass_inputs(self, batch: Batch, progress: float) -> dict[str, Any]:
+        """Numbers and arrays from the host, which the pass gets as the tensors `batch.inputs`.
+
+        A pass compiles whole only if all that follows from the step or the places comes this way.
+        """
+        return {}
 
     def extra_heads(self) -> dict[str, nn.Module]:
         """New heads for the student, by name, to be run with `apply_head`."""

@@ -39,7 +39,8 @@ class TrainConfig(Config):
     accept_changed_data: Annotated[bool, Operational] = False  # and record it in run.json
     accept_changes: Annotated[bool, Operational] = False  # of a MODEL, or of the user's own code
     trackers: Annotated[tuple[str, ...], CommaSeparated, Operational] = ()
-    compile: Annotated[bool, Operational] = False
+    compile: Annotated[Literal["auto"] | bool, Operational] = "auto"
+    cuda_graphs: Annotated[bool, Operational] = False
     cache_mb: Annotated[NonNegativeInt, Operational] = 2048  # for frozen work on `views.pool`
     activation_checkpointing: Annotated[bool, Operational] = False
 

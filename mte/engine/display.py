@@ -2,8 +2,10 @@
 
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
+from threading import Event, Thread
 from time import monotonic
 
 from rich.console import Console
@@ -45,6 +47,22 @@ class Display:
         if self._shown and figures:
             text = "  ".join(f"{name} {value:.4g}" for name, value in figures.items())
             logger.info(f"step {step}/{self._total}  {text}")
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        start, done = monotonic(), Event()
+
+        def remind() -> None:
+            while not done.wait(_SECONDS_BETWEEN_LINES):
+                logger.info(f"Still compiling, after {monotonic() - start:.0f} seconds.")
+
+        if self._shown:
+            logger.info("Compiling the step, which can take minutes. train.compile=false skips it.")
+            Thread(target=remind, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
 
     def advance(self, step: int) -> None:
         now = monotonic()

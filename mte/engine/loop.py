@@ -2,14 +2,16 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
 from mte.core.batch import Batch, BatchSplit
 from mte.core.collectives import gather_objects
+from mte.core.compiling import compiled, compiling
 from mte.core.errors import UserError
 from mte.core.learner import Figures, Learner
+from mte.engine.compile_choice import compiles
 from mte.engine.config import OptimizerConfig, TeacherConfig, TrainConfig
 from mte.engine.display import Display
 from mte.engine.feed import Feed
@@ -46,6 +48,7 @@ class LoopResult:
     finished: bool  # False after a signal to stop
     skipped: int
     seconds: float  # in steps, over all sittings of the run
+    compile_failures: Sequence[str] = ()
 
 
 def train(
@@ -100,6 +103,12 @@ def train(
         pace = Pace(processes, split.size, seconds)
         due = [monitor for monitor in monitors if step == 0 and monitor.due(0, total_steps)]
         at_start = _observe(due, 0, strategy, display)
+        compiler = None
+        if compiles(train, processes, total_steps):
+            # ZeRO's hooks must run between the blocks.
+            compiling_run = compiled(whole=not processes.deepspeed, cuda_graphs=train.cuda_graphs)
+            compiler = stack.enter_context(compiling_run)
+        compiled_in = step + 1 if compiler else None
         stream = batches(step, total_steps)
         stack.callback(getattr(stream, "close", lambda: None))
         feed = Feed(stream)
@@ -111,7 +120,10 @@ def train(
             due = [monitor for monitor in monitors if monitor.due(step, total_steps)]
             logged = step % train.log_every == 0 or step == 1 or last or bool(due)
             save_owed |= step % train.checkpoint_every == 0
-            with pace.step(then_pause=logged or save_owed):
+            with (
+                display.compiling() if step == compiled_in else nullcontext(),
+                pace.step(then_pause=logged or save_owed, counts=step != compiled_in),
+            ):
                 result = take_step(step - 1, pace.take(feed, split.accumulation), feed.has_failed)
                 recorder.tell_listeners()
                 stopping = stop_requested(feed.has_failed())
@@ -142,7 +154,8 @@ def train(
             f"Stopped after step {step} of {total_steps}, and saved in {folder.path}. "
             "To continue, give the same command again."
         )
-    return LoopResult(step, step == total_steps, int(skips.total), pace.seconds)
+    failures = compiler.failures if compiler else ()
+    return LoopResult(step, step == total_steps, int(skips.total), pace.seconds, failures)
 
 
 def _figures(
@@ -164,7 +177,7 @@ def _observe(
 ) -> dict[str, float]:
     if not monitors:
         return {}
-    with strategy.whole():
+    with strategy.whole(), compiling(None):
         figures = {name: value for monitor in monitors for name, value in monitor(step).items()}
     display.announce(step, figures)
     return figures

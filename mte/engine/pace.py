@@ -27,7 +27,7 @@ class Pace:
         self._steps, self._busy, self._waited = 0, 0.0, 0.0  # since the last reading
         self._settled: tuple[float, float] | None = None  # busy and waited, after the first one
         self._advised = False
-        self._began, self._saving = earlier_seconds, 0.0
+        self._sitting, self._saving = 0.0, 0.0
 
     def take(self, batches: Iterator[Batch], count: int) -> Iterator[Batch]:
         for _ in range(count):
@@ -39,8 +39,11 @@ class Pace:
             yield batch
 
     @contextmanager
-    def step(self, then_pause: bool) -> Iterator[None]:
-        """Before a pause, the work still queued on a GPU is waited for, and so counted."""
+    def step(self, then_pause: bool, counts: bool = True) -> Iterator[None]:
+        """Before a pause, the work still queued on a GPU is waited for, and so counted.
+
+        The step that compiles `counts` for nothing in the run's seconds, which studies compare.
+        """
         start = perf_counter()
         yield
         if then_pause and self._processes.device.type == "cuda":
@@ -48,7 +51,8 @@ class Pace:
         elapsed = perf_counter() - start
         self._steps += 1
         self._busy += elapsed
-        self.seconds += elapsed
+        self._sitting += elapsed
+        self.seconds += elapsed if counts else 0
 
     @contextmanager
     def saving(self) -> Iterator[None]:
@@ -65,7 +69,7 @@ class Pace:
         self._advise(self._busy, share * self._busy)
         self._steps, self._busy, self._waited = 0, 0.0, 0.0
         # Over the whole sitting, since most readings follow no checkpoint.
-        saving = self._saving / (self._saving + self.seconds - self._began)
+        saving = self._saving / (self._saving + self._sitting)
         return {"images_per_second": speed, "data_wait": share, "save_wait": saving}
 
     def _advise(self, busy: float, waited: float) -> None:

@@ -4,18 +4,20 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from mte.core.backbone import Backbone, Size
-from mte.core.batch import Batch
+from mte.core.batch import Batch, upload
 from mte.core.collectives import mean_over_processes
+from mte.core.compiling import active_compiler
 from mte.core.errors import UserError
 from mte.core.learner import Autocast, Figures, Learner, Observed, PassResult, Role
-from mte.core.network import Network, NetworkModule
+from mte.core.network import FrozenWork, Network, NetworkModule
 from mte.core.objective import BaseObjective, Objective, Pass, Setting
 from mte.core.randomness import seeded
 from mte.core.readout import GLOBAL, Readout
@@ -82,6 +84,18 @@ def check_pairing(objective: BaseObjective | type[BaseObjective], backbone: Back
         raise UserError(f"This objective drops patches. {reason}")
 
 
+class _Varying:
+    """Stands for what differs at each step. A pass that uses it fails to compile whole."""
+
+    def _refuse(self, *other: object) -> NoReturn:
+        raise TypeError("the objective reads the step outside its pass_inputs")
+
+    __bool__ = __eq__ = __ne__ = __hash__ = __str__ = __format__ = _refuse
+
+
+_VARYING: Any = _Varying()
+
+
 class ObjectiveLearner(Learner):
     student: NetworkModule
     teacher: NetworkModule | None
@@ -107,7 +121,26 @@ class ObjectiveLearner(Learner):
     def run_pass(
         self, batch: Batch, progress: float, autocast: Autocast = nullcontext
     ) -> PassResult:
-        work = None if self._trunk is None else self._trunk.work_on(batch)
+        inputs, device = self.objective.pass_inputs(batch, progress), batch.global_views.device
+        batch = replace(batch, inputs={name: upload(x, device) for name, x in inputs.items()})
+        work = None if self._trunk is None else self._trunk.work_on(batch, autocast)
+        if (compiler := active_compiler()) is None:
+            return self._compute(batch, progress, work, autocast)
+
+        def by_blocks() -> PassResult:
+            networks = filter(None, (self.student, self._any_teacher))
+            compiler.make_regions(b for each in networks for b in each.backbone.repeated_blocks())
+            return self._compute(batch, progress, work, autocast)
+
+        if not compiler.whole:
+            return by_blocks()
+        any_step = replace(batch, step=_VARYING, places=_VARYING, view_ids=_VARYING)
+        whole = partial(ObjectiveLearner._compute, self, any_step, _VARYING, work, autocast)
+        return compiler.call(whole, instead=by_blocks, is_pass=True)
+
+    def _compute(
+        self, batch: Batch, progress: float, work: FrozenWork | None, autocast: Autocast
+    ) -> PassResult:
         student_work = None if self.objective.teacher_is_frozen else work
         student, teacher = Network(self.student, autocast, frozen_work=student_work), None
         if self._any_teacher is not None:
@@ -145,10 +178,6 @@ class ObjectiveLearner(Learner):
         if self.teacher is not None and self.objective.evaluates == "teacher":
             return self.teacher.backbone
         return self.student.backbone
-
-    def backbones(self) -> list[Backbone]:
-        """All that a pass runs."""
-        return [each.backbone for each in (self.student, self._any_teacher) if each is not None]
 
     def couples_images(self) -> bool:
         """Whether an image's gradient depends on the others in its pass."""

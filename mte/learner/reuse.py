@@ -1,15 +1,16 @@
 """Frozen work, done once: for student and teacher in a pass, and for a fixed view in a run."""
 
-from functools import cache, partial
-
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
 from mte.core.backbone import Backbone
 from mte.core.batch import Batch
+from mte.core.compiling import compiling, region
+from mte.core.learner import Autocast
 from mte.core.network import FrozenWork
 
 
@@ -24,16 +25,18 @@ class Trunk:
         self._rows: Tensor | None = None
         self._known = np.zeros(view_count, bool)
 
-    def work_on(self, batch: Batch) -> FrozenWork:
-        """It is done when a network first asks, and so in that network's precision."""
-        return FrozenWork(batch.global_views, self._blocks, cache(partial(self._recall, batch)))
-
     @torch.no_grad()
-    def _recall(self, batch: Batch) -> Tensor:
+    def work_on(self, batch: Batch, autocast: Autocast) -> FrozenWork:
         images = batch.global_views.flatten(0, 1)
         if batch.view_ids is None or not self._limit:
-            return self._backbone.encode_first(images, self._blocks)
-        ids, parts = batch.view_ids.ravel(), []
+            rows = _first_blocks(self._backbone, images, self._blocks, autocast)
+        else:
+            with compiling(None), autocast():  # the number of new views varies
+                rows = self._recall(images, batch.view_ids.ravel())
+        return FrozenWork(batch.global_views, self._blocks, rows)
+
+    def _recall(self, images: Tensor, ids: NDArray[np.int64]) -> Tensor:
+        parts = []
         old, new = np.flatnonzero(self._known[ids]), np.flatnonzero(~self._known[ids])
         if len(new):
             parts.append(rows := self._backbone.encode_first(images[new], self._blocks))
@@ -46,6 +49,12 @@ class Trunk:
         assert self._rows is not None
         parts.append(self._rows[ids[old]].to(images.device))
         return torch.cat(parts)[np.concatenate([new, old]).argsort()]
+
+
+@region
+def _first_blocks(backbone: Backbone, images: Tensor, blocks: int, autocast: Autocast) -> Tensor:
+    with autocast():
+        return backbone.encode_first(images, blocks)
 
 
 def is_repeatable(backbone: Backbone) -> bool:

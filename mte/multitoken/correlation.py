@@ -15,15 +15,15 @@ def cross_correlation(z: Tensor, u: Tensor, grid: Size, kernel_size: int) -> Ten
     By the correlation theorem, with each Fourier transform as one matrix product: at these sizes
     that is quicker than an FFT, and runs in any precision.
     """
-    transform, (from_even, from_odd) = _fourier_matrices(grid, kernel_size, z.device, z.dtype)
+    # Compiled, they are made in two small kernels, which a CUDA graph can replay.
+    matrices = _fourier_matrices if torch.compiler.is_compiling() else _kept_fourier_matrices
+    transform, (from_even, from_odd) = matrices(grid, kernel_size, z.device, z.dtype)
     z_cos, z_sin, u_cos, u_sin = (waves @ x.flatten(1) for x in (z, u) for waves in transform)
     even = torch.addcmul(z_cos * u_cos, z_sin, u_sin)
     odd = torch.addcmul(z_cos * u_sin, z_sin, u_cos, value=-1)
     return torch.addmm(from_even @ even, from_odd, odd).unflatten(1, z.shape[1:])
 
 
-@lru_cache(maxsize=16)
-@torch.inference_mode(False)  # a cached inference tensor could not be used in training later
 def _fourier_matrices(
     grid: Size, kernel_size: int, device: torch.device, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
@@ -32,17 +32,24 @@ def _fourier_matrices(
     # With this period, nothing wraps round into an offset that the kernel reads.
     period_y, period_x = grid[0] + radius, grid[1] + radius
     # Real inputs have a symmetric spectrum: keep half, and count mirrored frequencies twice.
-    indices = _points(range(period_y), range(period_x // 2 + 1))
-    counted = torch.where(2 * indices[:, 1] % period_x == 0, 1.0, 2.0).double()
-    frequencies = 2 * math.pi * indices / indices.new_tensor([period_y, period_x])
+    down, across = _points((period_y, period_x // 2 + 1), device)[..., None]
+    counted = torch.where(2 * across % period_x == 0, 1, 2)
 
-    angles = frequencies @ _points(range(grid[0]), range(grid[1])).T
-    transform = torch.stack([angles.cos(), angles.sin()]) / math.sqrt(patches)
-    angles = _points(range(-radius, radius + 1), range(-radius, radius + 1)) @ frequencies.T
-    inverse = torch.stack([angles.cos(), angles.sin()]) * counted / (period_y * period_x)
-    return transform.to(dtype).to(device), inverse.to(dtype).to(device)
+    def waves(points: Tensor) -> Tensor:
+        angles = 2 * math.pi * (down * points[0] / period_y + across * points[1] / period_x)
+        return torch.stack([angles.cos(), angles.sin()])
+
+    transform = waves(_points(grid, device)) / math.sqrt(patches)
+    offsets = _points((kernel_size, kernel_size), device) - radius
+    inverse = waves(offsets) * counted / (period_y * period_x)
+    return transform.to(dtype), inverse.mT.contiguous().to(dtype)
 
 
-def _points(rows: range, columns: range) -> Tensor:
-    points = [(row, column) for row in rows for column in columns]
-    return torch.tensor(points, dtype=torch.float64, device="cpu")
+# A kept inference tensor could not be used in training later.
+_kept_fourier_matrices = lru_cache(maxsize=16)(torch.inference_mode(False)(_fourier_matrices))
+
+
+def _points(grid: Size, device: torch.device) -> Tensor:
+    """(2, rows * columns): each cell's row and column."""
+    cells = torch.arange(grid[0] * grid[1], device=device)
+    return torch.stack([cells // grid[1], cells % grid[1]]).double()

@@ -14,7 +14,7 @@ class Centre(nn.Module):
         self.momentum = momentum
         self.register_buffer("value", torch.zeros(prototypes))
 
-    def probabilities(self, logits: Tensor, temperature: float) -> Tensor:
+    def probabilities(self, logits: Tensor, temperature: Tensor) -> Tensor:
         return ((logits - self.value) / temperature).softmax(-1)
 
     def move(self, keep: Tensor, means: Tensor | None) -> None:

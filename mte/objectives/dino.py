@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -53,8 +54,11 @@ class Dino(Objective):
             copies, widths, Prototypes(sets, c.bottleneck_dim, c.prototypes, c.learn_gain)
         )
 
+    def pass_inputs(self, batch: Batch, progress: float) -> dict[str, Any]:
+        return {"temperature": self.config.teacher_temperature_at(progress)}
+
     def target(self, output: Tensor, batch: Batch, progress: float) -> Tensor:
-        return self.centre.probabilities(output, self.config.teacher_temperature_at(progress))
+        return self.centre.probabilities(output, batch.inputs["temperature"])
 
     def observe(self, output: Tensor, target: Tensor) -> dict[str, Tensor]:
         return {"mean": output.mean((0, 1))}

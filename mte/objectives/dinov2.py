@@ -47,7 +47,7 @@ class Dinov2(Ibot):
     def target(self, output: Tensor, batch: Batch, progress: float) -> Tensor:
         if self.config.balancing == "centring":
             return super().target(output, batch, progress)
-        logits = output.flatten(0, 1) / self.config.teacher_temperature_at(progress)
+        logits = output.flatten(0, 1) / batch.inputs["temperature"]
         return sinkhorn(logits).view_as(output)
 
     def observe(self, output: Tensor, target: Tensor) -> dict[str, Tensor]:
@@ -62,14 +62,21 @@ class Dinov2(Ibot):
         count = int(order.size * self.config.mask_probability)
         return np.where(ranks < count, low + (high - low) * (ranks + draws[:, 0]) / (count or 1), 0)
 
+    def most_masked(self, views: int, patches: int) -> float:
+        """No pass masks more than its whole step, which has a fixed number of masked views."""
+        low, high = sorted(self.config.mask_ratio)
+        count = int(2 * (self.setting.batch_size or views) * self.config.mask_probability)
+        in_step = (count * (low + high) + high - low) / 2 * patches + count / 2
+        return min(in_step, super().most_masked(views, patches))
+
     def patch_target(
-        self, head: PrototypeHead, patches: Tensor, masked: MaskedPatches, progress: float
+        self, head: PrototypeHead, patches: Tensor, masked: MaskedPatches, temperature: Tensor
     ) -> tuple[Tensor, dict[str, Tensor]]:
         logits = at_least_float32(head(masked.select(patches).unsqueeze(0)))
-        temperature = self.config.teacher_temperature_at(progress)
+        is_padding = (masked.weight == 0).unsqueeze(1)
         if self.config.balancing == "sinkhorn":
-            return sinkhorn(logits / temperature), {}
-        sums = F.pad(logits, (0, 1), value=1).sum(0)  # and last, their count
+            return sinkhorn(logits / temperature, is_padding), {}
+        sums = F.pad(logits, (0, 1), value=1).masked_fill(is_padding, 0).sum(0)  # last, the count
         return self.patch_centre.probabilities(logits, temperature), {"patch_sums": sums}
 
     def commit(self, keep: Tensor, **observed: Tensor) -> None:
@@ -90,9 +97,11 @@ def koleo(features: Tensor) -> Tensor:
     return -(F.pairwise_distance(unit, nearest, eps=1e-8) + 1e-8).log().mean(1).sum()
 
 
-def sinkhorn(logits: Tensor, iterations: int = 3) -> Tensor:
+def sinkhorn(logits: Tensor, is_padding: Tensor | None = None, iterations: int = 3) -> Tensor:
     """(rows, prototypes) probabilities, which use the prototypes evenly over all processes."""
     for _ in range(iterations):  # in logarithms, since the exponentials can overflow
-        logits = logits - gather(logits.logsumexp(0, keepdim=True)).logsumexp(0)
+        # Finite, so that rows of padding alone give no NaN.
+        counted = logits if is_padding is None else logits.masked_fill(is_padding, -1e30)
+        logits = logits - gather(counted.logsumexp(0, keepdim=True)).logsumexp(0)
         logits = logits.log_softmax(1)
     return logits.exp()

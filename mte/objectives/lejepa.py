@@ -1,5 +1,7 @@
 """LeJEPA (Balestriero and LeCun, 2025): views agree, and projections are standard normal."""
 
+from typing import Any
+
 import torch
 from lightly.loss.lejepa_loss import lejepa_invariance_loss
 from pydantic import PositiveInt
@@ -29,9 +31,11 @@ class Lejepa(Siamese):
     config_type = LejepaConfig
     config: LejepaConfig
 
+    def pass_inputs(self, batch: Batch, progress: float) -> dict[str, Any]:
+        return {"directions": self.directions(batch.step)}
+
     def target(self, output: Tensor, batch: Batch, progress: float) -> Target:
-        directions = self.directions(batch.step).to(output, non_blocking=True)
-        return output[: len(batch.global_views)], directions
+        return output[: len(batch.global_views)], batch.inputs["directions"].to(output.dtype)
 
     def image_loss(self, output: Tensor, target: Target) -> Tensor:
         anchors, directions = target

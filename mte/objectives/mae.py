@@ -10,6 +10,7 @@ from timm.layers import LayerNorm, build_sincos2d_pos_embed
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
+from mte.core.batch import Batch
 from mte.core.config import Config
 from mte.core.errors import UserError
 from mte.core.objective import BaseObjective, Pass, Setting
@@ -86,10 +87,11 @@ class Mae(BaseObjective):
         pixels = self.patch**2 * self.setting.channels
         return {"decoder": Decoder(self.config, self.setting.dim, self.setting.grid, pixels)}
 
+    def pass_inputs(self, batch: Batch, progress: float) -> dict[str, Any]:
+        return {"order": self.order(batch.step, batch.places, len(batch.global_views))}
+
     def pass_losses(self, this: Pass) -> dict[str, Tensor]:
-        views = this.batch.global_views
-        order = self.order(this.batch.step, this.batch.places, len(views))
-        order = order.to(views.device, non_blocking=True)
+        views, order = this.batch.global_views, this.batch.inputs["order"]
         features = this.student.encode(views, visible=order[..., : self.visible], need_patches=True)
         assert features.patches is not None
         tokens = torch.cat([features.global_token.unsqueeze(2), features.patches], 2)

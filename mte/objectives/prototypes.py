@@ -1,16 +1,19 @@
 """The head of DINO and iBOT: an MLP, a unit-length bottleneck, weight-normalised prototypes."""
 
 from collections.abc import Sequence
-from itertools import pairwise, repeat
+from functools import partial
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from mte.core.roles import Stacked
 from mte.objectives.stacked import StackedLinear
 
 _CACHED_WEIGHTS = 2**20
+_COMPILED_WEIGHTS = 20 * 2**20
 
 
 class Prototypes(Stacked):
@@ -34,14 +37,21 @@ class Prototypes(Stacked):
         # Joining the copies makes their mean one product, so their own logits never exist.
         joined = x.movedim(0, -2).flatten(-2)  # (..., copies * bottleneck)
         width, count = joined.shape[-1], self.weight.shape[-1]
-        if not x.is_cpu or joined.numel() >= width**2 or width * count <= _CACHED_WEIGHTS:
+        columns, logits = count, _logits
+        if torch.compiler.is_compiling():
+            # A chunk is normalised in one kernel, and again for the backward pass, so that no
+            # second tensor of the prototypes' size is ever held.
+            columns = _COMPILED_WEIGHTS // width
+            logits = partial(checkpoint, _logits, use_reentrant=False)
+        elif x.is_cpu and joined.numel() < width**2:
+            # Where weights outnumber logits, a CPU is quicker with only a cacheful at a time.
+            columns = _CACHED_WEIGHTS // width
+        if not 0 < columns < count:
             return _logits(joined, self.weight, self.gain)
-        # Where weights outnumber logits, a CPU is quicker with only a cacheful at a time.
-        columns = max(1, _CACHED_WEIGHTS // width)
-        gains = repeat(None) if self.gain is None else self.gain.split(columns, -1)
-        return torch.cat(
-            list(map(_logits, repeat(joined), self.weight.split(columns, -1), gains)), -1
-        )
+        weights = self.weight.split(columns, -1)
+        gains = [None] * len(weights) if self.gain is None else self.gain.split(columns, -1)
+        chunks = zip(weights, gains, strict=True)
+        return torch.cat([logits(joined, weight, gain) for weight, gain in chunks], -1)
 
 
 def _logits(x: Tensor, weight: Tensor, gain: Tensor | None) -> Tensor:

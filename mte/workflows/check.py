@@ -35,6 +35,7 @@ from mte.recipe.loading import load_recipe
 from mte.workflows.export import export_backbone
 from mte.workflows.pretrain.assembly import assemble
 from mte.workflows.pretrain.pretrain import pretrain
+from mte.workflows.pretrain.training import train_recipe
 
 Records = list[dict[str, Any]]
 
@@ -110,17 +111,19 @@ class _Trials:
         trials = {name: partial(self.compare, name) for name in dict.fromkeys(["dino", *names])}
         if not self._on_gpu or torch.cuda.is_bf16_supported(including_emulation=False):
             trials["dino in bf16"] = partial(self.compare, "dino", "bf16")
+        trials["dino in fp16"] = partial(self.compare, "dino", "fp16")
+        trials["dino, compiled"] = partial(self.compiled, {})
+        if self._on_gpu and not self._processes.deepspeed:
+            # With several passes, since each replay writes over the memory of the one before.
+            replayed = {"train.cuda_graphs": True, "train.device_batch_size": 2}
+            trials["dino, as a CUDA graph"] = partial(self.compiled, replayed)
         return trials | {
-            "dino in fp16": partial(self.compare, "dino", "fp16"),
-            "dino, compiled": partial(self.compare, "dino", compiled=True),
             "resume": self.resume,
             "export": self.export,
             "pace": self.pace,
         }
 
-    def compare(
-        self, name: str, precision: str = "fp32", compiled: bool = False
-    ) -> tuple[bool, str]:
+    def compare(self, name: str, precision: str = "fp32") -> tuple[bool, str]:
         keys = dict(self._keys)
         if name == "distill":
             keys["teacher.weights"] = str(self._folder / "reference-dino")
@@ -129,10 +132,21 @@ class _Trials:
             keys["train.steps"], folder = 4 * _STEPS, self._folder / "longer-reference"
         reference = name, keys | {"train.device": "cpu"}, folder
         expected = on_main(lambda: self._alone.submit(_train, *reference).result())
-        keys |= {"train.precision": precision, "train.compile": compiled}
-        records = _train(name, keys, self._folder / f"{name}-{precision}-{compiled}")
+        keys["train.precision"] = precision
+        records = _train(name, keys, self._folder / f"{name}-{precision}")
         tolerance = _TOLERANCES[precision]
         return _agreement(records, expected, tolerance, "float32 on one CPU", precision == "fp16")
+
+    def compiled(self, keys: dict[str, Any]) -> tuple[bool, str]:
+        out = self._folder / "-".join(["compiled", *keys])
+        run = train_recipe(
+            load_recipe("tiny/dino", self._keys | keys | {"train.compile": True}), out
+        )
+        if failures := [line for each in gather_objects(run.compile_failures) for line in each]:
+            return False, failures[0]
+        records = on_main(lambda: read_records(out / "metrics.jsonl"))
+        plain = _train("dino", self._keys, self._folder / "dino-fp32")
+        return _agreement(records, plain, _TOLERANCES["fp32"], "the plain step")
 
     def resume(self) -> tuple[bool, str]:
         def stop(record: dict[str, Any]) -> None:
@@ -145,11 +159,11 @@ class _Trials:
             received.discard(signal.SIGTERM)
         if finished:
             return False, "the run did not stop when it was signalled"
-        whole = _train("dino", self._keys, self._folder / "dino-fp32-False")
+        whole = _train("dino", self._keys, self._folder / "dino-fp32")
         return _agreement(_train("dino", self._keys, run), whole, 1e-4, "the uninterrupted run")
 
     def export(self) -> tuple[bool, str]:
-        run, out = self._folder / "dino-fp32-False", self._folder / "exported"
+        run, out = self._folder / "dino-fp32", self._folder / "exported"
         result = on_main(lambda: export_backbone(run, format="timm", out=out))
         return True, f"timm gives the same features, to {result['difference']:.1g} of the largest"
 

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 
 import mte
 from mte.core.collectives import process_index
+from mte.core.compiling import Compiler, compiled
 from mte.core.errors import UserError
 from mte.core.messages import show_messages
 from mte.engine.parallel import shared_batchnorm
@@ -49,6 +50,27 @@ def interrupted(job):
         return original(stepper, index, *arguments)
 
     return patch.object(Stepper, "__call__", step)(job)
+
+
+def traced(job):
+    """Compiled as any run is, short of generating code. It must not fall back."""
+
+    def run(images, out):
+        compilers = []
+
+        def close(compiler, original=Compiler.close):
+            compilers.append((compiler.failures, bool(compiler._regions)))
+            original(compiler)
+
+        with (
+            patch("mte.engine.loop.compiles", lambda *_: True),
+            patch("mte.engine.loop.compiled", partial(compiled, "aot_eager")),
+            patch.object(Compiler, "close", close),
+        ):
+            job(images, out)
+        assert compilers == [([], True)], compilers
+
+    return run
 
 
 class Uneven:
@@ -132,6 +154,7 @@ JOBS = {name: pretrain(name) for name in OBJECTIVES} | {
     "simclr": pretrain("simclr", *REUSING),
     "dinov2": pretrain("dinov2", "optimizer.freeze.backbone=0.5"),
     "dinov2 centred": pretrain("dinov2", "objective.balancing=centring"),
+    "wide": pretrain("dinov2", "objective.hidden_dim=512"),  # DDP cuts its graph at the buckets
     "distill": pretrain("distill", f"teacher.weights={TEACHER}", "views.pool=2"),
     "lejepa": pretrain("lejepa", "views.local_count=1", "views.local_size=16"),
     "vicreg": pretrain("vicreg", "optimizer.lr=1e-4"),
@@ -156,6 +179,7 @@ JOBS = {name: pretrain(name) for name in OBJECTIVES} | {
     ),
     "toy failure": fail_on_last_process,
 }
+JOBS |= {f"{name} compiled": traced(job) for name, job in JOBS.items()}
 
 
 def main(images, root, plan):

@@ -1,5 +1,6 @@
 import logging
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -53,9 +54,10 @@ def test_constant_embedding(quick, collapses, tmp_path):
 
 def test_dominant_prototype():
     dino = Dino(DinoConfig(prototypes=64), Setting(8, None, 0))
-    health = dino.target_health(dino.target(torch.eye(64)[:1].expand(2, 32, 64), None, 0.0))
+    targets = partial(dino.centre.probabilities, temperature=0.04)
+    health = dino.target_health(targets(torch.eye(64)[:1].expand(2, 32, 64)))
     assert list(dino.symptoms(health)) == ["dominant prototype"]
-    health = dino.target_health(dino.target(torch.eye(64).view(2, 32, 64), None, 0.0))
+    health = dino.target_health(targets(torch.eye(64).view(2, 32, 64)))
     assert health["prototypes_in_use"] == 1
     assert not dino.symptoms(health)
 

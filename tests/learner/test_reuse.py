@@ -2,6 +2,7 @@
 
 import signal
 from collections import Counter
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -103,7 +104,7 @@ def test_the_cache_keeps_within_its_limit():
     trunk = Trunk(SimpleNamespace(encode_first=work), blocks=1, view_count=10, limit=3 * 4)
     for ids in ([7, 2, 0], [2, 7, 1], [1, 9, 0]):
         batch = mte.Batch(torch.tensor([ids]), None, None, 0, range(3), np.array([ids]))
-        assert trunk.work_on(batch).rows().tolist() == ids
+        assert trunk.work_on(batch, nullcontext).rows.tolist() == ids
     assert worked == [7, 2, 0, 7, 1, 9]
 
 

@@ -42,6 +42,7 @@ def test_no_gradient_goes_into_another_outputs_target(name, make_encoder):
     readout = MultiTokenReadout(MultiTokenConfig(), make_encoder().backbone, (2, 2), seed=0)
     student = SimpleNamespace(encode=lambda *_: None, project=lambda _: outputs, readout=readout)
     batch = mte.Batch(torch.empty(2, 4), None, None, 0, range(4))
+    batch.inputs.update(objective.pass_inputs(batch, 0.0))
     losses = objective.pass_losses(SimpleNamespace(batch=batch, progress=0.0, student=student))
     losses["global"].backward()
     assert outputs["fused"].grad is None
@@ -83,7 +84,7 @@ def test_dinov2_centres_patches_on_the_masked_ones_alone():
     hidden = np.array([[[1, 0, 0], [0, 1, 1]]], bool)
     for mask in (hidden, np.zeros_like(hidden)):  # a step with none leaves the centre alone
         masked = mte.MaskedPatches.of(mask, torch.device("cpu"))
-        _, observed = dinov2.patch_target(lambda x: x[0], logits, masked, 0.0)
+        _, observed = dinov2.patch_target(lambda x: x[0], logits, masked, 0.04)
         dinov2.commit(torch.tensor(True), patch_sums=observed["patch_sums"][None])
         torch.testing.assert_close(dinov2.patch_centre.value, 0.1 * logits[hidden[0]].mean(0))
 

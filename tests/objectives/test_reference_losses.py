@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from mte.core.batch import Batch
 from mte.core.objective import MaskedPatches, Setting
 from mte.objectives import find_objective
 
@@ -21,9 +22,14 @@ def make(name, **options):
     return objective_type(config, Setting(dim=8, classes=5, seed=0)).double()
 
 
+def target_of(objective, output):
+    inputs = objective.pass_inputs(Batch(torch.empty(2), None, None, 0, range(1)), 0.0)
+    return objective.target(output, SimpleNamespace(inputs=inputs), 0.0)
+
+
 def step_on(objective, *outputs, keep=KEEP):
     """Commit a step whose passes had these outputs of the teacher."""
-    passes = [objective.observe(x, objective.target(x, None, 0.0)) for x in outputs]
+    passes = [objective.observe(x, target_of(objective, x)) for x in outputs]
     objective.commit(keep, **{name: torch.stack([p[name] for p in passes]) for name in passes[0]})
 
 
@@ -47,7 +53,7 @@ def test_dino():
     for step in REFERENCE["dino"]["steps"]:
         at_temperature(dino, step)
         student = tensor(step["student_logits"], grad=True)
-        target = dino.target(tensor(step["teacher_logits"]), None, 0.0)
+        target = target_of(dino, tensor(step["teacher_logits"]))
         assert_loss(dino.image_loss(student, target), student, step["loss"], step["grad_norm"])
         step_on(dino, tensor(step["teacher_logits"]))
         np.testing.assert_allclose(dino.centre.value, step["center_after"], atol=1e-8)
@@ -60,14 +66,15 @@ def test_ibot_including_a_step_with_nothing_masked():
     assert not np.any(steps[1]["mask"])
     for step in steps:
         at_temperature(ibot, step)
-        target = ibot.target(tensor(step["teacher_logits"]), None, 0.0)
+        target = target_of(ibot, tensor(step["teacher_logits"]))
         loss = ibot.image_loss(tensor(step["student_logits"]), target)
         assert loss.item() == pytest.approx(step["global_loss"], abs=1e-7)
 
         masked = MaskedPatches.of(np.array(step["mask"], dtype=bool), torch.device("cpu"))
         teacher = tensor(step["teacher_patch_logits"]).flatten(0, 1)
         student = tensor(step["student_patch_logits"], grad=True)
-        target, observed = ibot.patch_target(passes_logits_through, teacher, masked, 0.0)
+        temperature = step["teacher_temperature"]
+        target, observed = ibot.patch_target(passes_logits_through, teacher, masked, temperature)
         loss = ibot.patch_loss(masked.select(student.flatten(0, 1)), masked, target)
         # The mask's weights are float32.
         assert_loss(loss, student, step["patch_loss"], step["patch_grad_norm"], tolerance=1e-6)

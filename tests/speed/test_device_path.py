@@ -118,29 +118,3 @@ def test_an_unlogged_step_of_a_real_run_never_waits_for_the_device(
 
     assert reads(0)  # the first step is logged
     assert not reads(2)
-
-
-@pytest.mark.slow
-def test_compiled_blocks_have_no_breaks_and_stay_compiled_as_masks_vary():
-    graphs, compile_module = [], torch.nn.Module.compile
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return graph.forward
-
-    def compile_whole(module, **options):
-        compile_module(module, **options, backend=backend, fullgraph=True)
-
-    torch.compiler.reset()
-    changes = {"train.compile": True, "views": {"local_count": 2, "local_size": 16}}
-    with patch.object(torch.nn.Module, "compile", compile_whole):
-        run = assemble(recipe("ibot", **changes), Processes(CPU))
-    masked, compiled = set(), []
-    for batch in run.loader.batches(0, 4):
-        masked.add(int(run.learner.objective.choose_mask(batch, (4, 4)).sum()))
-        one_pass(run.learner, batch)
-        compiled.append(len(graphs))
-    torch.compiler.reset()
-
-    assert len(masked) > 1
-    assert compiled == [3] * 4  # the teacher, and the student on each size of view

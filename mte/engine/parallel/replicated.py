@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from mte.core.batch import Batch
+from mte.core.compiling import active_compiler
 from mte.core.learner import PassResult
 from mte.engine.groups import TrainedParameter
 from mte.engine.parallel.launch import Processes
@@ -37,6 +38,10 @@ class Replicated(Strategy):
     ) -> PassResult:
         ddp = self._model if isinstance(self._model, DistributedDataParallel) else None
         frozen = [e.parameter for e in self.trained if batch.step < e.settings.first_step]
+        if (compiler := active_compiler()) is not None:
+            frozen = []  # a thaw would compile the pass again. The optimiser passes over them
+            if compiler.cuda_graphs and not last:
+                self.gradients()  # in memory of their own, which the next replay leaves alone
         with nullcontext() if last or ddp is None else ddp.no_sync():
             with without_gradient(frozen):
                 result = self._model(batch=batch, progress=progress)

@@ -41,7 +41,7 @@ def shared_batch_norm(networks: Iterable[nn.Module], device: torch.device) -> It
 def _forward(layer: _BatchNorm, fused: nn.Module | None, x: Tensor) -> Tensor:
     if not layer.training and layer.running_mean is not None:
         return type(layer).forward(layer, x)
-    if fused is not None:
+    if fused is not None and not torch.compiler.is_compiling():  # it reads counts on the host
         fused.training = True
         y = fused(x)
     else:

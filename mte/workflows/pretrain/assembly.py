@@ -15,6 +15,7 @@ from mte.data.loader import TrainLoader
 from mte.data.misfit import refuse_misfit
 from mte.data.sources import Source, open_source
 from mte.data.views.variance import variance_warning
+from mte.engine.compile_choice import compiles
 from mte.engine.config import split_batch
 from mte.engine.parallel.launch import Processes
 from mte.engine.run.folder import read_manifest
@@ -122,7 +123,9 @@ def _built(
     models: dict[str, Any] = {}
     for key, model in (("backbone.weights", begun.weights), ("teacher.weights", teacher)):
         models |= {} if model is None else model.fingerprint(key)
-    classes = None if source.classes is None else len(source.classes)
+    takes_unlabelled = find_objective(recipe.objective)[0].takes_unlabelled
+    names = require_labels(source, of_all=False).classes if takes_unlabelled else source.classes
+    classes = None if names is None else len(names)
     reading = None if teacher is None else teacher.replace(preprocessing=begun.teacher_reads)
     learner = _new_learner(recipe, start, reading, classes, len(source))
     if earlier is not None:
@@ -141,12 +144,14 @@ def _built(
         split=split,
         process=processes.index,
         device=processes.device,
-        with_labels=learner.objective.needs_labels,
+        with_labels="some" if takes_unlabelled else learner.objective.needs_labels,
     )
     steps = recipe.train.total_steps(loader.steps_per_epoch)
     knn = _knn_monitor(recipe, source, start.preprocessing, processes.device)
     _reuse_frozen_work(recipe, learner, len(source))
-    _apply_speed_settings(recipe, learner)
+    _checkpoint_activations(recipe, learner)
+    # The run's folder stores the choice, which a continued run then keeps.
+    recipe = recipe.deciding("train.compile", compiles(recipe.train, processes, steps))
     return Assembly(recipe, source, start, teacher, learner, split, loader, steps, knn, models)
 
 
@@ -199,8 +204,8 @@ def _training_source(recipe: Recipe) -> Source:
             "'data.train=builtin:fashion-mnist#train'."
         )
     source = open_source(recipe.data.train, recipe.data)
-    if find_objective(recipe.objective)[0].needs_labels:
-        require_labels(source)
+    if (objective := find_objective(recipe.objective)[0]).needs_labels:
+        require_labels(source, of_all=not objective.takes_unlabelled)
     return source
 
 
@@ -227,7 +232,7 @@ def _reuse_frozen_work(recipe: Recipe, learner: ObjectiveLearner, images: int) -
         )
 
 
-def _apply_speed_settings(recipe: Recipe, learner: ObjectiveLearner) -> None:
+def _checkpoint_activations(recipe: Recipe, learner: ObjectiveLearner) -> None:
     if recipe.train.activation_checkpointing:
         try:
             learner.student.backbone.set_grad_checkpointing()
@@ -236,9 +241,3 @@ def _apply_speed_settings(recipe: Recipe, learner: ObjectiveLearner) -> None:
                 "This backbone cannot recompute its activations. Set "
                 "train.activation_checkpointing=false, and lower train.device_batch_size instead."
             ) from None
-    if recipe.train.compile:
-        # Each size of view, network and Swin stage has its own graph; the usual limit is 8.
-        torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
-        for backbone in learner.backbones():
-            for block in backbone.repeated_blocks():
-                block.compile(dynamic=False)

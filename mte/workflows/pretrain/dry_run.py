@@ -24,19 +24,15 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 def plan_run(recipe: Recipe, out: str | os.PathLike[str] | None) -> dict[str, Any]:
     """The sections `recipe`, `derived` and `cost`. Without data, what depends on it is left out."""
     processes = start_processes(recipe.train.device)
-    # Counting needs the plain forward pass.
-    plain = recipe.train.model_copy(update={"compile": False})
-    counted = recipe.model_copy(update={"train": plain})
     precision = choose_precision(recipe.train.precision, processes.device)
     derived: dict[str, Any] = {"device": processes.device.type, "precision": precision}
     if recipe.data.train is None:
-        learner, channels = learner_without_data(counted)
+        learner, channels = learner_without_data(recipe)
         steps = recipe.train.steps
         derived["data"] = "not given; RGB images are assumed"
     else:
-        run = assemble(counted, processes, out=out)
-        train = run.recipe.train.model_copy(update={"compile": recipe.train.compile})
-        recipe = run.recipe.model_copy(update={"train": train})
+        run = assemble(recipe, processes, out=out)
+        recipe = run.recipe
         learner, channels, steps = run.learner, run.start.preprocessing.channels, run.total_steps
         if out is not None:
             derived["continues_a_run"] = run_folder(run, out).check()

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +36,7 @@ class TrainedRun:
     learner: ObjectiveLearner
     encoder: Encoder
     summary: dict[str, Any]  # its `finished` is false if a signal stopped the run
+    compile_failures: Sequence[str] = ()
 
 
 def train_recipe(
@@ -94,7 +95,7 @@ def train_recipe(
             summary |= verdict.conclude(outcome.step) if verdict else {}
             on_main(lambda: folder.write_summary(summary))
     on_main(lambda: None)  # no process exits before the main one has tidied up
-    return TrainedRun(learner, encoder, summary)
+    return TrainedRun(learner, encoder, summary, outcome.compile_failures)
 
 
 def _earlier_summary(folder: RunFolder) -> dict[str, Any]:

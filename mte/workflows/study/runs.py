@@ -16,6 +16,7 @@ from mte.backbones.config import Model, model_name
 from mte.core.collectives import process_count
 from mte.core.errors import UserError
 from mte.core.identity import Identity
+from mte.engine.compile_choice import compiles
 from mte.engine.config import split_batch
 from mte.engine.groups import check_optimizer
 from mte.engine.parallel.launch import Processes, on_main, start_processes
@@ -173,7 +174,9 @@ class StudyRuns:
                 "or from different hardware. Delete both from study.json and runs/ to redo them."
             )
         steps = max(1, round(twin["steps"] * rival["seconds"] / twin["seconds"]))
-        train = recipe.train.model_copy(update={"steps": steps, "epochs": None})
+        processes = start_processes(recipe.train.device)
+        as_twin = compiles(recipe.train, processes, twin["steps"])  # or the pace would differ
+        train = recipe.train.model_copy(update={"steps": steps, "epochs": None, "compile": as_twin})
         return recipe.model_copy(update={"train": train}).deciding("train.steps", steps)
 
     def _twin(self, cell: Cell) -> Cell:
@@ -221,8 +224,8 @@ def local_models(cells: list[Cell]) -> dict[Model, Encoder]:
 
 def _as_chosen(recipe: Recipe, run: Path) -> Recipe:
     """An unfinished run keeps what was chosen for it."""
-    if recipe.undecided and (stored := stored_in_run(run)) is not None:
-        for key in recipe.undecided:
+    if (stored := stored_in_run(run)) is not None:
+        for key in (*recipe.undecided, *["train.compile"] * (recipe.train.compile == "auto")):
             recipe = recipe.deciding(key, stored.settings[key])
     return recipe
 

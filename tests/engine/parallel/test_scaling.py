@@ -38,6 +38,9 @@ COMPARED = [
     ("zero3", "swin"),
     ("ddp", "toy lars"),
     ("ddp", "dinov2 centred"),
+    *(("ddp", f"{job} compiled") for job in ("wide", "batch norm", "simclr", "lejepa")),
+    ("zero2", "ibot compiled"),
+    ("zero3", "recomputed compiled"),
 ]
 OTHERS = [
     ("zero2", "toy lars"),
@@ -101,7 +104,9 @@ def zero(images, root, alone):
         (
             name,
             released
-            if name == "zero3" and job in ("recomputed", "ibot", "plugin", "teacher counted", *TOYS)
+            if name == "zero3"
+            and job.removesuffix(" compiled")
+            in ("recomputed", "ibot", "plugin", "teacher counted", *TOYS)
             else environments[name],
             job,
         )
@@ -125,7 +130,7 @@ def launched(request, root):
 
 @pytest.mark.parametrize(("launcher", "job"), COMPARED)
 def test_two_processes_train_as_one_does(launched, alone, launcher, job):
-    run = launched(launcher, job)
+    run, job = launched(launcher, job), job.removesuffix(" compiled")
     assert_same_run(run, alone(job))
     for monitored in ("score", "knn"):
         assert figures(run, monitored) == pytest.approx(figures(alone(job), monitored), rel=1e-4)
