@@ -49,13 +49,19 @@ class Bench:
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
-    def small(self, objective: str) -> Recipe:
-        changes = {"objective": _SMALL_HEADS[objective], "mte.enabled": False}
-        return self.on_cifar10(f"tiny/{objective}", _SMALL | changes | {"train.log_every": 20})
+    def small(self, objective: str, **more: Any) -> Recipe:
+        changes = {
+            "objective": _SMALL_HEADS[objective],
+            "mte.enabled": False,
+            "train.log_every": 20,
+        }
+        return self.on_cifar10(f"tiny/{objective}", _SMALL | changes | more)
 
-    def vits(self, objective: str, *, local_views: int, batch: int, mte: bool) -> Recipe:
+    def vits(
+        self, objective: str, *, local_views: int, batch: int, mte: bool, **more: Any
+    ) -> Recipe:
         changes = {"views.local_count": local_views, "train.batch_size": batch, "mte.enabled": mte}
-        return self._recipe(f"imagenet/{objective}_vits", self.photos, changes)
+        return self._recipe(f"imagenet/{objective}_vits", self.photos, changes | more)
 
     def on_cifar10(self, name: str, changes: Mapping[str, Any]) -> Recipe:
         return self._recipe(name, self.cifar10 / "train.parquet", changes)

@@ -31,6 +31,7 @@ class Order:
 
     turns: int = 1  # a turn is one step for each worker
     seconds: float = 0.0
+    loading: bool = True  # otherwise a side trains on the batch that it has
 
 
 @dataclass(frozen=True)
@@ -45,19 +46,20 @@ class Clock:
     def __init__(self, parent: Connection) -> None:
         self._parent = parent
 
-    def steps(self, workers: int = 0) -> Iterator[None]:
-        """Yields before each step, for ever, and waits for orders between rounds."""
+    def steps(self, workers: int = 0) -> Iterator[bool]:
+        """Yields before each step whether to load a batch, and waits for orders between rounds."""
         order, turn = Order(), 1
         while True:
             steps, start, cpu_start = 0, time.perf_counter(), time.process_time()
             while steps < order.turns * turn or time.perf_counter() - start < order.seconds:
-                yield from [None] * turn
+                yield from [order.loading] * turn
                 steps += turn
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
             seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
             self._parent.send(Round(steps, seconds / steps, cpu_seconds / steps, _peak_gb()))
-            order, turn = self._parent.recv(), max(workers, 1)
+            order = self._parent.recv()
+            turn = max(workers, 1) if order.loading else 1
 
 
 Loop = Callable[[Clock], None]

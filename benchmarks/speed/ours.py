@@ -10,6 +10,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from mte.core.batch import Batch
+from mte.core.compiling import active_compiler
 from mte.core.network import Network
 from mte.data.sources import open_source
 from mte.engine import loop
@@ -32,7 +33,13 @@ def train(recipe: Recipe, images: int, threads: int, clock: Clock) -> None:
 
     def batches(start: int, stop: int) -> Iterator[Batch]:
         stream = run.loader.batches(start, stop)
-        return (next(stream) for _ in clock.steps(run.loader.workers))
+        for loads in clock.steps(run.loader.workers):
+            compiler = active_compiler()
+            if run.recipe.train.compile and (compiler is None or compiler.failures):
+                raise RuntimeError("The step did not compile whole.")
+            if loads:
+                batch = next(stream)
+            yield batch
 
     with run_folder(run, tempfile.mkdtemp()) as folder:
         loop.train(

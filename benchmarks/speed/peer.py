@@ -224,8 +224,10 @@ def train(recipe: Recipe, device: torch.device, workers: int, threads: int, cloc
         collate_fn=partial(collate, recipe),
         pin_memory=on_gpu,
     )
-    for step, (_, inputs) in enumerate(zip(clock.steps(workers), loader, strict=False)):
-        inputs = {name: tensor.to(device, non_blocking=True) for name, tensor in inputs.items()}
+    batches = iter(loader)
+    for step, loads in enumerate(clock.steps(workers)):
+        if loads:
+            inputs = {name: x.to(device, non_blocking=True) for name, x in next(batches).items()}
         with torch.autocast(device.type, torch.bfloat16, enabled=recipe.train.precision == "bf16"):
             loss = model(inputs)
         loss.backward()

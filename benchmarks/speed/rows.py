@@ -19,7 +19,7 @@ from mte.objectives import OBJECTIVES
 from mte.recipe.catalogue import shipped_recipes
 from mte.recipe.loading import Recipe
 
-from . import exported, ours, peer, views, waiting
+from . import counting, exported, ours, peer, views, waiting
 from .bench import EPOCH, Bench
 from .contest import (
     Clock,
@@ -117,6 +117,25 @@ def mte_overhead_cifar10(bench: Bench) -> Details:
     return {"figure": dearest["figure"], "spread": dearest["spread"], **details}
 
 
+def operator_calls(bench: Bench) -> Details:
+    """With a worker, as on a GPU. The figure leaves out views."""
+    keys = {"local_views": 8, "batch": 8, "mte": True, "data.workers": 1}
+    recipe = bench.vits("dino", **keys)
+    counts = in_child(partial(counting.operator_calls, recipe, bench.cores))
+    return figure_of([sum(counts["calls"].values())]) | counts
+
+
+def head_memory(bench: Bench) -> Details:
+    """Compiled ÷ not, behind a backbone of one block and one patch, which needs next to nothing."""
+    keys = {"local_views": 8, "batch": 8, "mte": True, "backbone.depth": 1}
+    keys |= {"views.size": 16, "views.local_size": 16}
+    gigabytes = {}
+    for name, compile in (("compiled_gb", True), ("uncompiled_gb", False)):
+        recipe = replace(bench, compile=compile).vits("dino", **keys)
+        gigabytes[name] = in_child(partial(counting.pass_gb, recipe, bench.cores))
+    return figure_of([truediv(*gigabytes.values())]) | gigabytes
+
+
 def export(bench: Bench) -> Details:
     recipe = replace(bench, compile=False).vits("ibot", local_views=0, batch=8, mte=True)
     models = exported.models(in_child(partial(exported.export, recipe)))
@@ -209,8 +228,7 @@ def _summaries(rounds: dict[str, list[Round]], recipe: Recipe) -> Details:
 
 
 def _gigaflops(recipe: Recipe) -> dict[str, float]:
-    eager = recipe.model_copy(update={"train": recipe.train.model_copy(update={"compile": False})})
-    return in_child(partial(ours.gigaflops, eager))
+    return in_child(partial(ours.gigaflops, recipe))
 
 
 ROWS: dict[str, Callable[[Bench], Details]] = {
@@ -228,6 +246,8 @@ ROWS: dict[str, Callable[[Bench], Details]] = {
     "mte_overhead_multicrop": partial(mte_overhead, "dino", 8, 8),
     "mte_overhead_multicrop_32": partial(mte_overhead, "dino", 8, 32),
     "mte_overhead_cifar10": mte_overhead_cifar10,
+    "operator_calls": operator_calls,
+    "head_memory": head_memory,
     "export": export,
     "scaling": scaling,
     "checkpoint": checkpoint,

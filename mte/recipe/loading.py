@@ -39,6 +39,7 @@ logger = logging.getLogger(__name__)
 
 Layer = dict[str, Any]
 AUTO = "auto"
+COMPILE = "train.compile"  # free to change, and otherwise kept, since it changes the rounding
 # The keys that may be `auto`, in the order in which they are then chosen for the data.
 CHOOSABLE = (
     *("views.size", "teacher.size", "views.preset", "train.batch_size", "train.steps"),
@@ -187,7 +188,7 @@ def say_what_is_kept(stored: Stored, load_anew: Callable[[], Recipe]) -> None:
 
 def _kept(stored: Stored, shipped: Layer, stated: frozenset[str]) -> Layer:
     """A line that has gone from the user's file is an edit, so its key is worked out again."""
-    anew = {*operational_keys(Recipe), *(set(stored.begun.written) - stated)}
+    anew = {*(operational_keys(Recipe) - {COMPILE}), *(set(stored.begun.written) - stated)}
     anew |= set(PATHS) - stored.settings.keys()
     kept = {key: value for key, value in stored.settings.items() if key not in anew}
     kept |= {key: value for key, value in flatten(shipped).items() if key in anew}
@@ -198,7 +199,7 @@ def _checked(layer: Layer, stored: Stored) -> Layer:
     """The user's keys, less those that only stand for what the folder holds."""
     kept = {}
     for key, value in flatten(layer).items():
-        was_chosen = value == AUTO and key in CHOOSABLE and key in stored.settings
+        was_chosen = value == AUTO and key in (*CHOOSABLE, COMPILE) and key in stored.settings
         former = stored.begun.superseded
         is_former = key in former and str(_absolute(value)) == str(_absolute(former[key]))
         if not was_chosen and not is_former:

@@ -3,17 +3,23 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import torch
 from PIL import Image
 
-from benchmarks.speed import peer
+from benchmarks.speed import counting, peer
 from benchmarks.speed.bench import Bench
 from benchmarks.speed.contest import Order, Round, interleave, ratio
+from mte.core.compiling import compiled
 from mte.workflows.pretrain.assembly import learner_without_data
+from tests.engine.launching import write_images
 
 BENCH = Bench(Path("cifar10"), Path("photos"), torch.device("cpu"), cores=1)
 
@@ -88,3 +94,42 @@ def test_the_command_writes_its_figures_and_outlives_a_failed_row(tmp_path):
     assert [side["timed_steps"] for side in sides] == [3, 3]
     peers, ours = (side["cpu_ms_per_image"] for side in sides)
     assert results["loader"] == pytest.approx(peers / ours, rel=1e-2)
+
+
+@pytest.mark.slow
+def test_the_tiny_form_of_the_gpu_record_has_every_figure(tmp_path):
+    files = sorted(write_images(tmp_path / "photos").rglob("*.png"))
+    cells = [{"bytes": file.read_bytes(), "path": None} for file in files]
+    pyarrow.parquet.write_table(pyarrow.table({"img": cells}), tmp_path / "train.parquet")
+    paths = ["--cifar10", ".", "--photos", "photos", "--json", "gpu.json", "--tiny"]
+    command = [sys.executable, Path(__file__).parents[2] / "benchmarks/gpu.py", *paths]
+
+    done = subprocess.run(command, capture_output=True, cwd=tmp_path, text=True)
+
+    assert done.returncode == 0, done.stderr
+    results = json.loads((tmp_path / "gpu.json").read_text())
+    assert [(each["name"], each["passed"]) for each in results["check"]] == [("dino", True)]
+    for data in ("vits", "cifar10"):
+        figures, sides = results["figures"][data], results["sides"][data]
+        assert len(figures) == 9
+        with_mte, without = (sides[f"{name}, compiled"]["step_alone"] for name in ("mte", "ours"))
+        cost = with_mte["step_ms"] / without["step_ms"]
+        assert figures["mte_cost_compiled"] == pytest.approx(cost, rel=1e-2)
+
+
+@pytest.mark.slow
+def test_compiling_leaves_few_operator_calls_outside(tmp_path):
+    """Without generated code, the calls are made within the regions, where they do not count."""
+    bench = replace(BENCH, photos=write_images(tmp_path))
+    keys = {"local_views": 8, "batch": 2, "mte": True, "data.workers": 1}
+    keys |= {"backbone": {"dim": 24, "depth": 1}, "views": {"size": 32, "local_size": 16}}
+    keys |= {"objective": {"hidden_dim": 16, "prototypes": 32}}
+    calls = []
+    for compile in (False, True):
+        with patch("mte.engine.loop.compiled", partial(compiled, "aot_eager")):
+            counts = counting.operator_calls(
+                replace(bench, compile=compile).vits("dino", **keys), 1
+            )
+        calls.append(sum(counts["calls"].values()))
+    assert calls[0] > 600
+    assert 20 < calls[1] < 300

@@ -3,6 +3,7 @@
 import logging
 import signal
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -68,10 +69,17 @@ def _without_torchs_trace(monkeypatch):
     monkeypatch.setattr("torch._logging._internal.trace_log", logging.Logger("unheard"))
 
 
+def in_float64(batch):
+    local = None if batch.local_views is None else batch.local_views.double()
+    return replace(batch, global_views=batch.global_views.double(), local_views=local)
+
+
 def steps_of(settings, backend=None):
     """Each step's loss, gradients and running state, and what failed to compile."""
     run, steps = assemble(settings, Processes(CPU)), []
-    learner, batches = run.learner, list(run.loader.batches(0, 3))
+    learner, batches = run.learner, list(map(in_float64, run.loader.batches(0, 3)))
+    for module in filter(None, (*learner.networks(), learner.state, learner.frozen)):
+        module.double()
     with compiled(backend) if backend else nullcontext() as compiler:
         for batch in batches:
             torch.manual_seed(batch.step)
@@ -91,7 +99,7 @@ def assert_plain_steps(settings, backend, graphs=1, failure=None):
     steps, failures = steps_of(settings, backend)
     assert [failure in line for line in failures] == [True] if failure else not failures
     assert len(backend.graphs) == graphs
-    torch.testing.assert_close(steps, steps_of(settings)[0], rtol=1e-3, atol=2e-5)
+    torch.testing.assert_close(steps, steps_of(settings)[0], rtol=1e-6, atol=1e-8)
 
 
 @pytest.mark.slow
@@ -105,7 +113,8 @@ def test_each_objective_is_one_graph_with_the_plain_losses_and_gradients(name, k
 @pytest.mark.parametrize(
     "keys",
     [
-        {"backbone.position": "sincos,rope,cope,sape2,peg", "backbone.stem": "conv"},
+        {"backbone.position": "sincos,rope,cope,sape2,peg", "backbone.depth": 2},
+        {"backbone.stem": "conv"},
         {"backbone.position": "mpvg,cpe", "backbone.depth": 2},
         {"backbone.position": "lape", "train.activation_checkpointing": True},
         {"objective.balancing": "centring", "objective.separate_patch_head": False},

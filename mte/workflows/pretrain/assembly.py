@@ -25,7 +25,7 @@ from mte.learner.learner import ObjectiveLearner, build_learner
 from mte.learner.teachers import FrozenTeacher
 from mte.models.encoder import Encoder
 from mte.objectives import find_objective
-from mte.recipe.loading import Recipe
+from mte.recipe.loading import COMPILE, Recipe
 from mte.recipe.stored import stored_preprocessing
 from mte.workflows.pretrain.checks import (
     check_backbone,
@@ -151,7 +151,7 @@ def _built(
     _reuse_frozen_work(recipe, learner, len(source))
     _checkpoint_activations(recipe, learner)
     # The run's folder stores the choice, which a continued run then keeps.
-    recipe = recipe.deciding("train.compile", compiles(recipe.train, processes, steps))
+    recipe = recipe.deciding(COMPILE, compiles(recipe.train, processes, steps))
     return Assembly(recipe, source, start, teacher, learner, split, loader, steps, knn, models)
 
 

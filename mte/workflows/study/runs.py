@@ -25,7 +25,7 @@ from mte.engine.run.folder import is_in_use, read_manifest
 from mte.evaluation.analyses.robustness import check_conditions
 from mte.models.encoder import Encoder
 from mte.models.loading import load_backbone
-from mte.recipe.loading import MODELS, PATHS, Recipe
+from mte.recipe.loading import AUTO, COMPILE, MODELS, PATHS, Recipe
 from mte.recipe.stored import stored_in_run
 from mte.workflows.pretrain.assembly import Assembly, assemble
 from mte.workflows.pretrain.record import ACCUMULATION, accepting_changes, run_folder
@@ -225,7 +225,7 @@ def local_models(cells: list[Cell]) -> dict[Model, Encoder]:
 def _as_chosen(recipe: Recipe, run: Path) -> Recipe:
     """An unfinished run keeps what was chosen for it."""
     if (stored := stored_in_run(run)) is not None:
-        for key in (*recipe.undecided, *["train.compile"] * (recipe.train.compile == "auto")):
+        for key in recipe.undecided + ((COMPILE,) if recipe.train.compile == AUTO else ()):
             recipe = recipe.deciding(key, stored.settings[key])
     return recipe
 
