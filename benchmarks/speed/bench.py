@@ -49,7 +49,7 @@ class Bench:
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
-    def small(self, objective: str, **more: Any) -> Recipe:
+    def small(self, objective: str, /, **more: Any) -> Recipe:
         changes = {
             "objective": _SMALL_HEADS[objective],
             "mte.enabled": False,
@@ -58,7 +58,7 @@ class Bench:
         return self.on_cifar10(f"tiny/{objective}", _SMALL | changes | more)
 
     def vits(
-        self, objective: str, *, local_views: int, batch: int, mte: bool, **more: Any
+        self, objective: str, /, *, local_views: int, batch: int, mte: bool, **more: Any
     ) -> Recipe:
         changes = {"views.local_count": local_views, "train.batch_size": batch, "mte.enabled": mte}
         return self._recipe(f"imagenet/{objective}_vits", self.photos, changes | more)

@@ -117,7 +117,7 @@ class Backbone(nn.Module, ABC):
         return None
 
     def repeated_blocks(self) -> list[nn.Module]:
-        """The blocks in order: the units of compilation and of parameter sharding.
+        """The blocks in order: what ZeRO shards, and what compiles if a whole pass does not.
 
         Each is entered through `__call__` and returns a tensor.
         """
