@@ -1,4 +1,4 @@
-"""Tells an image that is unlike those of training, by the distance to the nearest of them."""
+"""Tells an image that is unlike those of training, by how unusual its features are."""
 
 import math
 
@@ -11,28 +11,32 @@ from mte.data.sources import Source
 from mte.evaluation.duplicates import Contents, duplicate_sets
 from mte.evaluation.features import ReadingConfig, extract_features
 from mte.evaluation.heads import Classifier, ProbeFeatures
-from mte.evaluation.subsets import Indices, stratified
+from mte.evaluation.subsets import FOLDS, Indices, stratified
 from mte.models.encoder import Encoder
 from mte.models.fitting import PIXELS
 
-_EXAMPLES, _IMAGES_TO_READ = 512, 1024
-_FAMILIAR_SHARE = 0.98
-_ROUNDING = 1e-5
+_IMAGES_TO_READ, _FAMILIAR_SHARE = 1024, 0.97
+_RIDGE = 0.2  # of the mean variance
 
 
 class Reference(nn.Module):
-    """Maps `ProbeFeatures` to cosine distances. An image beyond the `limit` is unfamiliar."""
+    """Maps `ProbeFeatures` to Mahalanobis distances, of which those above 1 are unfamiliar.
 
-    examples: Tensor  # (examples, width), of length 1
-    limit: Tensor  # ()
+    It reads only their earliest token. Training on labels draws every image, however strange,
+    towards some class in the last blocks.
+    """
 
-    def __init__(self, examples: Tensor, limit: Tensor) -> None:
+    centre: Tensor  # (dim,)
+    mixing: Tensor  # (dim, dim)
+
+    def __init__(self, centre: Tensor, mixing: Tensor) -> None:
         super().__init__()
-        self.register_buffer("examples", examples)
-        self.register_buffer("limit", limit)
+        self.register_buffer("centre", centre)
+        self.register_buffer("mixing", mixing)
 
     def forward(self, features: Tensor) -> Tensor:
-        return 1 - F.linear(F.normalize(features, dim=1), self.examples).amax(1)
+        token = F.normalize(features[:, : len(self.centre)], dim=1)
+        return ((token - self.centre) @ self.mixing).square().sum(1).sqrt()
 
 
 class Flagging(nn.Module):
@@ -47,12 +51,12 @@ class Flagging(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         features = self.classifier.features(images)
-        return self.classifier.logits(features), self.reference(features) > self.reference.limit
+        return self.classifier.logits(features), self.reference(features) > 1
 
 
 def read_reference(encoder: Encoder, images: Source, config: ReadingConfig) -> Reference | None:
     """From a sample of the training images. All processes call it."""
-    if encoder.name == PIXELS:  # its features would be the images themselves
+    if encoder.name == PIXELS:  # too wide, and it would give the images away
         return None
     assert images.labels is not None
     contents = Contents(images.subset(stratified(images.labels, _IMAGES_TO_READ, seed=0)))
@@ -60,26 +64,30 @@ def read_reference(encoder: Encoder, images: Source, config: ReadingConfig) -> R
     rows = extract_features(encoder, contents.source, config, model, contents)
     contents = contents.subset(rows.indices)
     firsts = np.unique(duplicate_sets(contents.signatures(), contents.pixels))
-    readable = contents.source
-    assert readable.labels is not None
-    groups = None if readable.groups is None else readable.groups[firsts]
-    return reference_of(rows.values[firsts], readable.labels[firsts], groups)
+    groups = contents.source.subset(firsts).groups
+    return reference_of(rows.values[firsts], encoder.backbone.dim, groups)
 
 
-def reference_of(features: Tensor, labels: Indices, groups: Indices | None) -> Reference | None:
-    """Of images without copies. A label or a group may be -1, for none.
+def reference_of(features: Tensor, dim: int, groups: Indices | None) -> Reference | None:
+    """Of images without copies, whose tokens have `dim` columns. A group may be -1, for none.
 
-    The limit is set as if each image were new: neither it nor its group counts as an example.
+    The limit is cross-validated, so that it holds for new images, and for new groups.
     """
-    if len(features) < 2:
+    if (count := len(features)) < 2:
         return None
-    units = np.arange(len(features))
-    if groups is not None:
-        units = np.where(groups < 0, -1 - units, groups)
-    chosen, features = stratified(labels, _EXAMPLES, seed=0), F.normalize(features, dim=1)
-    if len(set(units[chosen])) < 2:
-        units = np.arange(len(features))
-    own = torch.from_numpy(units[:, None] == units[chosen])
-    distances = 1 - (features @ features[chosen].T).masked_fill_(own, -1).amax(1)
-    rank = min(len(units), math.ceil(_FAMILIAR_SHARE * (len(units) + 1)))
-    return Reference(features[chosen], distances.kthvalue(rank).values + _ROUNDING)
+    units = np.arange(count)
+    if groups is not None and len(set(groups)) > 1:
+        units = np.unique(np.where(groups < 0, -1 - units, groups), return_inverse=True)[1]
+    tokens = F.normalize(features[:, :dim].double(), dim=1)
+    identity = torch.eye(dim, dtype=tokens.dtype)
+    ridge = identity * (_RIDGE * tokens.var(0).mean() + 1e-10)
+
+    def fitted(rows: Tensor) -> Reference:
+        root = torch.linalg.cholesky(rows.T.cov(correction=0) + ridge, upper=True)
+        return Reference(rows.mean(0), torch.linalg.solve_triangular(root, identity, upper=True))
+
+    folds = torch.from_numpy(units % FOLDS)
+    distances = torch.cat([fitted(tokens[folds != f])(tokens[folds == f]) for f in folds.unique()])
+    limit = distances.kthvalue(min(count, math.ceil(_FAMILIAR_SHARE * (count + 1)))).values
+    whole = fitted(tokens)
+    return Reference(whole.centre, (whole.mixing / limit.clamp_min(1)).contiguous()).float()

@@ -7,7 +7,7 @@ from mte.models.encoder import Encoder
 
 _FLAGGING = """\
 A second output, `unfamiliar`, is true for an image unlike those of training. For that it holds the
-features of some training images."""
+mean and covariance of their features."""
 
 
 def model_card(encoder: Encoder, head: ExportedHead | None, format: str, code: str) -> str:

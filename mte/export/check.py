@@ -19,6 +19,7 @@ from mte.export.snippets import reads_pictures, snippet
 from mte.models.encoder import Encoder
 
 TOLERANCE = 1e-3  # of the largest output; rounding alone stays far below it
+_DISTANCE_TOLERANCE = 1e-2  # it magnifies the directions in which features hardly vary
 _BATCHES = (1, 3)  # neither is the size that a graph was traced with
 _PIXEL_TOLERANCE = 2.5 / 255  # Pillow and torch round each of a resize's two passes differently
 
@@ -62,8 +63,8 @@ def _mistake_in_flags(
 ) -> str | None:
     """Noise is nearly always unfamiliar, so the distances behind the flags must agree too."""
     theirs, ours = torch.from_numpy(distances_of(images.numpy())), head.flagging.distances(images)
-    follows = (theirs > head.flagging.reference.limit).tolist() == flags
-    agrees = follows and bool((theirs - ours).abs().max() <= TOLERANCE)
+    follows = (theirs > 1).tolist() == flags
+    agrees = follows and torch.allclose(theirs, ours, rtol=_DISTANCE_TOLERANCE)
     return None if agrees else "told unfamiliar images differently from `mte predict`"
 
 

@@ -87,7 +87,7 @@ def _network(encoder: Encoder, head: ExportedHead | None) -> nn.Module:
 
 
 def _distances(path: Path, images: Any) -> Any:
-    """What the file's last node compares with the limit."""
+    """What the file's last node compares with 1."""
     import onnx
     import onnxruntime
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy.spatial.distance import cdist
 
 from mte.evaluation.calibration import sharpening
 from mte.evaluation.familiarity import reference_of
@@ -35,32 +36,40 @@ def test_thirty_right_answers_are_not_certainty_and_wrong_ones_keep_their_order(
 
 
 def flagged(reference, features):
-    return float((reference(features) > reference.limit).float().mean())
+    return float((reference(features) > 1).float().mean())
 
 
 @pytest.mark.parametrize("count", [100, 5000])
-def test_two_in_a_hundred_new_images_are_unfamiliar_and_the_reference_is_bounded(count):
+def test_three_in_a_hundred_new_images_are_unfamiliar(count):
     def draw(count):
-        return 1 + 0.3 * torch.randn(count, 16)
+        return 1 + 0.3 * torch.randn(count, 32)
 
-    references = [reference_of(draw(count), np.full(count, -1), None) for _ in range(10)]
-    assert np.mean([flagged(each, draw(2000)) for each in references]) == pytest.approx(0.02, 0.5)
-    assert flagged(references[0], torch.randn(500, 16)) > 0.98
-    assert len(references[0].examples) == min(count, 512)
+    references = [reference_of(draw(count), 16, None) for _ in range(10)]
+    assert 0.015 < np.mean([flagged(each, draw(2000)) for each in references]) < 0.035
+    assert flagged(references[0], torch.randn(500, 32)) > 0.98
+
+
+def test_the_distance_is_proportional_to_scipys_mahalanobis():
+    features = F.normalize(2 + torch.randn(300, 8) @ torch.randn(8, 8))
+    covariance = np.cov(features.T, bias=True)
+    inverse = np.linalg.inv(covariance + 0.2 * np.eye(8) * features.var(0).mean().item())
+    expected = cdist(features, features.mean(0)[None], "mahalanobis", VI=inverse)[:, 0]
+    ratios = reference_of(features, 8, None)(3 * features).numpy() / expected
+    assert ratios == pytest.approx(ratios[0], 1e-4)
 
 
 def test_a_new_group_is_familiar_once_the_groups_are_known():
-    features = (1 + 0.3 * torch.randn(160, 1, 16) + 0.02 * torch.randn(160, 5, 16)).flatten(0, 1)
-    labels, groups = np.zeros(400, int), np.arange(400) // 5
-    assert flagged(reference_of(features[:400], labels, groups), features[400:]) < 0.08
-    for unknown in (None, labels, labels - 1):  # none, one for all, and all blank
-        assert flagged(reference_of(features[:400], labels, unknown), features[400:]) > 0.9
+    features = (1 + 0.3 * torch.randn(160, 1, 128) + 0.02 * torch.randn(160, 5, 128)).flatten(0, 1)
+    groups = np.arange(400) // 5
+    assert flagged(reference_of(features[:400], 128, groups), features[400:]) < 0.08
+    for unknown in (None, groups * 0, groups * 0 - 1):  # none, one for all, and all blank
+        assert flagged(reference_of(features[:400], 128, unknown), features[400:]) > 0.9
 
 
-def test_a_rare_class_stays_familiar():
-    features, labels = 1 + 0.1 * torch.randn(5000, 16), np.full(5000, -1)
-    features[:2, :8], labels[:2] = -1, 0
-    assert flagged(reference_of(features, labels, None), features[:2]) == 0
+def test_equal_features_are_familiar_and_one_image_is_no_reference():
+    same = torch.ones(9, 4)
+    assert flagged(reference_of(same, 4, None), same) == 0
+    assert reference_of(same[:1], 4, None) is None
 
 
 @pytest.mark.parametrize("known", [0, 6])

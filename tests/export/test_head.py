@@ -12,7 +12,7 @@ import torch
 from PIL import ExifTags, Image
 
 import mte
-from mte.evaluation.familiarity import Flagging, Reference
+from mte.evaluation.familiarity import Flagging, reference_of
 from mte.evaluation.heads import Classifier, Head, ProbeFeatures
 from mte.export import snippets, to_timm
 from mte.models.fitting import pixel_encoder
@@ -48,12 +48,14 @@ def files(tmp_path_factory):
 
 @torch.no_grad()
 def save_classifier(encoder, folder, images, choice="last", familiar=0):
-    """A random head, centred on these images so that it tells them apart, and knows the first."""
+    """A random head, centred on these images so that it tells them apart."""
     batch = torch.stack([encoder.preprocess(path) for path in sorted(images.iterdir())])
     probe = ProbeFeatures(encoder.backbone)
     features = probe(batch)
-    examples = torch.nn.functional.normalize(features[:familiar])
-    reference = Reference(examples, torch.tensor(1e-4)) if familiar else None
+    dim = encoder.backbone.dim
+    reference = reference_of(features[:familiar], dim, None)
+    if familiar:  # the limit lies between that many images and the rest
+        reference.mixing /= reference(features).sort().values[familiar - 1 : familiar + 1].mean()
     features = features[:, probe.columns(features.shape[1])[choice]]
     weight = torch.randn(len(CLASSES), features.shape[1])
     weight /= (features @ weight.T).std(0)[:, None]
@@ -147,7 +149,7 @@ def test_onnx_flags_the_images_that_predict_flags(tmp_path, files, capsys, monke
     names["classify"](odd := expected["path"][flags.argmax()])
     assert f"{odd} is unfamiliar" in capsys.readouterr().err
 
-    monkeypatch.setattr(Flagging, "distances", lambda self, images: torch.full([len(images)], 2))
+    monkeypatch.setattr(Flagging, "distances", lambda self, images: torch.zeros(len(images)))
     assert "told unfamiliar images differently" in refusal(tmp_path, format="onnx")
 
 

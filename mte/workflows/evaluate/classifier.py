@@ -19,7 +19,7 @@ from mte.models.fitting import PIXELS, pixel_encoder
 
 FORMAT_VERSION = 2
 FILES = DESCRIPTION, HEAD, BACKBONE = "classifier.json", "classifier.safetensors", "backbone"
-_HEAD, _REFERENCE = {"weight", "bias"}, {"examples", "limit"}
+_HEAD, _REFERENCE = {"weight", "bias"}, {"centre", "mixing"}
 
 
 class _Description(Config):
@@ -92,7 +92,7 @@ def read_classifier(folder: Path) -> SavedClassifier:
             "Copy the whole folder again."
         )
     head = Head(description.features, tensors["weight"], tensors["bias"])
-    reference = Reference(tensors["examples"], tensors["limit"]) if "limit" in tensors else None
+    reference = Reference(tensors["centre"], tensors["mixing"]) if "mixing" in tensors else None
     return SavedClassifier(encoder, head, description.classes, reference, description.calibrated)
 
 

@@ -70,7 +70,7 @@ def hand_over(
             encoder.save(folder / classifier.BACKBONE)
         else:
             groups = None if images.groups is None else images.groups[distinct]
-            reference = reference_of(features, labels[distinct], groups)
+            reference = reference_of(features, encoder.backbone.dim, groups)
             saved = classifier.SavedClassifier.of(encoder, head, classes, reference, held_out)
             saved.save(folder)
             doubts = Classifier(encoder.backbone, saved.head).logits(features[known:]).softmax(1)

@@ -53,9 +53,9 @@ def predict(
 
     def answer(batch: Tensor) -> Tensor:
         features = network.features(batch).float()
-        with torch.autocast(batch.device.type, enabled=False):  # bf16 is too coarse for cosines
+        with torch.autocast(batch.device.type, enabled=False):  # bf16 is too coarse for this
             logits = network.logits(features)
-            odd = reference(features) > reference.limit if reference else logits[:, 0] * 0
+            odd = reference(features) > 1 if reference else logits[:, 0] * 0
         shares = logits.softmax(1)
         best = torch.stack([logits.argmax(1), shares.amax(1), odd], 1)
         return torch.cat([best, shares], 1) if probabilities else best
