@@ -17,6 +17,7 @@ from mte.models.fitting import PIXELS
 
 _IMAGES_TO_READ, _FAMILIAR_SHARE = 1024, 0.97
 _RIDGE = 0.2  # of the mean variance
+_SHORT_TAIL, _MOST_MARGIN = 1.35, 1.25
 
 
 class Reference(nn.Module):
@@ -89,5 +90,7 @@ def reference_of(features: Tensor, dim: int, groups: Indices | None) -> Referenc
     folds = torch.from_numpy(units % FOLDS)
     distances = torch.cat([fitted(tokens[folds != f])(tokens[folds == f]) for f in folds.unique()])
     limit = distances.kthvalue(min(count, math.ceil(_FAMILIAR_SHARE * (count + 1)))).values
+    # A long tail shows images of unlike sources, named or not, and the next may lie further out.
+    limit *= (limit / distances.median().clamp_min(1e-6) / _SHORT_TAIL).clamp(1, _MOST_MARGIN)
     whole = fitted(tokens)
     return Reference(whole.centre, (whole.mixing / limit.clamp_min(1)).contiguous()).float()

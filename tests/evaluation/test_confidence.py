@@ -39,14 +39,22 @@ def flagged(reference, features):
     return float((reference(features) > 1).float().mean())
 
 
-@pytest.mark.parametrize("count", [100, 5000])
-def test_three_in_a_hundred_new_images_are_unfamiliar(count):
-    def draw(count):
-        return 1 + 0.3 * torch.randn(count, 32)
+@pytest.mark.parametrize(("count", "least"), [(100, 0.002), (5000, 0.02)])
+def test_up_to_three_in_a_hundred_new_images_are_unfamiliar(count, least):
+    """The folds of a small set know less than the whole, so its limit errs on the wide side."""
 
-    references = [reference_of(draw(count), 16, None) for _ in range(10)]
-    assert 0.015 < np.mean([flagged(each, draw(2000)) for each in references]) < 0.035
-    assert flagged(references[0], torch.randn(500, 32)) > 0.98
+    def draw(count):
+        return 1 + 0.3 * torch.randn(count, 128)
+
+    references = [reference_of(draw(count), 64, None) for _ in range(10)]
+    assert least < np.mean([flagged(each, draw(2000)) for each in references]) < 0.035
+    assert flagged(references[0], torch.randn(500, 128)) > 0.98
+
+
+def test_a_long_tail_earns_a_bounded_margin():
+    features = 1 + 0.1 * torch.randn(4000, 64) * torch.randn(4000, 1).mul(0.4).exp()
+    distances = reference_of(features[:2000], 64, None)(features[2000:])
+    assert float(distances.quantile(0.97)) == pytest.approx(0.8, abs=0.06)
 
 
 def test_the_distance_is_proportional_to_scipys_mahalanobis():
