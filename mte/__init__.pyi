@@ -30,6 +30,7 @@ from .workflows.evaluate.evaluate import evaluate as evaluate
 from .workflows.evaluate.predict import predict as predict
 from .workflows.explore import explore as explore
 from .workflows.export import export_backbone as export_backbone
+from .workflows.fit.fit import fit as fit
 from .workflows.inspect import inspect as inspect
 from .workflows.pretrain.pretrain import pretrain as pretrain
 from .workflows.study.study import study as study

@@ -104,10 +104,10 @@ def command(
             logging.getLogger(__name__).info("%s", stop)
             raise typer.Exit(STOPPED) from None
     if process_index() == 0:
-        print(json.dumps(result) if as_json else "\n".join(_lines(result)))
+        print(json.dumps(result) if as_json else "\n".join(score_lines(result)))
 
 
-def _lines(result: dict[str, Any]) -> list[str]:
+def score_lines(result: dict[str, Any]) -> list[str]:
     from mte.backbones.sizes import show_size
     from mte.evaluation.verdicts import remarks
 

@@ -14,6 +14,7 @@ from mte.cli import (
     evaluate,
     explore,
     export,
+    fit,
     inspect,
     predict,
     pretrain,
@@ -32,6 +33,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command("fit")(fit.command)
 app.command("pretrain")(pretrain.command)
 app.command("recipes")(recipes.command)
 app.command("inspect")(inspect.command)

@@ -16,6 +16,7 @@ from mte.objectives.lejepa import Lejepa
 from mte.objectives.mae import Mae
 from mte.objectives.moby import Moby
 from mte.objectives.mocov3 import MocoV3
+from mte.objectives.semisupervised import Semisupervised
 from mte.objectives.simclr import Simclr
 from mte.objectives.supervised import Supervised
 from mte.objectives.vicreg import Vicreg
@@ -33,6 +34,7 @@ OBJECTIVES: dict[str, type[BaseObjective]] = {
     "lejepa": Lejepa,
     "vicreg": Vicreg,
     "mae": Mae,
+    "semisupervised": Semisupervised,
 }
 
 

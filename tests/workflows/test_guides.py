@@ -26,24 +26,16 @@ def test_a_partly_labelled_list_becomes_a_classifier_that_onnxruntime_runs(
     Path("scans.csv").write_text("\n".join(["path,label,patient", *rows]))
     make_encoder(size=224, patch_size=14, depth=3).save("public")
 
-    (script,) = blocks("few-labels.md", "sh")
-    adapt, probe, export = map(
-        shlex.split, script.replace("hf:facebook/dinov2-small", "public").splitlines()
-    )
-    adapted, _ = mte_command(
-        *adapt[1:], "backbone.weights=public", "train.steps=3", "train.device=cpu"
-    )
-    assert "k-NN on 18 images, cross-validated" in adapted
-    verdict, _ = mte_command(*probe[1:], "train.steps=20")
-    assert re.search(
-        r"Against the baseline: \S+ points \(95% interval \S+ to \S+\), [^,]+$", verdict
-    )
+    fit, export = map(shlex.split, blocks("few-labels.md", "sh")[0].splitlines())
+    keys = "backbone.weights=public", "train.steps=10", "train.device=cpu"
+    verdict, _ = mte_command(*fit[1:], *keys)
+    assert re.search(r"Against the baseline: \S+ points \(95% interval \S+ to \S+\), ", verdict)
     snippet, _ = mte_command(*export[1:])
 
     assert not re.search(r"import (mte|torch)", snippet)
     names = {}
     exec(snippet, names)
-    expected = mte.predict("runs/probe", "scans.csv")["prediction"]
+    expected = mte.predict("runs/scans", "scans.csv")["prediction"]
     assert [names["classify"](file) for file in files] == expected
     assert len(set(expected)) == 3
 

@@ -149,8 +149,12 @@ def _recipe(
     return recipe
 
 
+def is_convolutional(encoder: Encoder) -> bool:
+    return not any("Attention" in type(module).__name__ for module in encoder.modules())
+
+
 def _preset(encoder: Encoder, images: int) -> str:
-    if not any("Attention" in type(module).__name__ for module in encoder.modules()):
+    if is_convolutional(encoder):
         return "convolutional"
     if images <= _FEW_IMAGES:
         return "few"

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import median, median_low
@@ -41,13 +42,7 @@ _DISTILLING_ON_CPU = _Budget(112, 8, (150, 200))  # all of the student trains, w
 
 
 def decide(recipe: Recipe, source: Source, processes: Processes) -> Recipe:
-    chooser = _Chooser(recipe, source, processes)
-    for key in recipe.undecided:
-        value, reason = getattr(chooser, key.replace(".", "_"))()
-        shown = ",".join(map(str, value)) if isinstance(value, list) else value
-        logger.info("Chose %s=%s, because %s.", key, "null" if shown is None else shown, reason)
-        chooser.recipe = chooser.recipe.deciding(key, value)
-    return chooser.recipe
+    return Chooser(recipe, source, processes).decide(recipe.undecided)
 
 
 def _side(size: Size) -> int:
@@ -56,12 +51,20 @@ def _side(size: Size) -> int:
 
 
 @dataclass
-class _Chooser:
+class Chooser:
     """Each method gives one key's value and the reason."""
 
     recipe: Recipe
     source: Source
     processes: Processes
+
+    def decide(self, keys: Iterable[str]) -> Recipe:
+        for key in keys:
+            value, reason = getattr(self, key.replace(".", "_"))()
+            shown = ",".join(map(str, value)) if isinstance(value, list) else value
+            logger.info("Chose %s=%s, because %s.", key, "null" if shown is None else shown, reason)
+            self.recipe = self.recipe.deciding(key, value)
+        return self.recipe
 
     def views_size(self) -> tuple[int | list[int], str]:
         sizes, ratio = self.survey.sizes or [(1, 1)], self.proportions

@@ -28,5 +28,6 @@ def _inherited(run: Assembly) -> Seen:
 def _own(run: Assembly) -> Seen:
     if isinstance(run.source, Stream):
         return Seen.of_groups()
-    learns = run.learner.objective.needs_labels
-    return labels_of(run.source, run.loader.device) if learns else groups_of(run.source)
+    seen = groups_of(run.source)
+    labelled = run.source.labelled() if run.learner.objective.needs_labels else None
+    return seen if labelled is None else seen | labels_of(labelled, run.loader.device)

@@ -1,0 +1,1 @@
+"""`mte fit`: from many images and a few labels to a classifier."""
