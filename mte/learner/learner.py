@@ -174,10 +174,12 @@ class ObjectiveLearner(Learner):
         if self.frozen is not None and self._any_teacher is None:
             self.frozen.load_state_dict(self.student.backbone.state_dict())
 
+    def evaluated(self) -> NetworkModule:
+        is_teacher = self.objective.evaluates == "teacher"
+        return self.teacher if self.teacher is not None and is_teacher else self.student
+
     def evaluated_backbone(self) -> Backbone:
-        if self.teacher is not None and self.objective.evaluates == "teacher":
-            return self.teacher.backbone
-        return self.student.backbone
+        return self.evaluated().backbone
 
     def couples_images(self) -> bool:
         """Whether an image's gradient depends on the others in its pass."""

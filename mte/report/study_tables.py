@@ -7,7 +7,13 @@ from mte.evaluation.verdicts import conclusion
 from mte.report.tables import Table
 
 Row = dict[str, Any]
-SCORE_NAMES = {"knn": "k-NN", "linear": "linear", "classifier": "classifier"}
+SCORE_NAMES = {
+    "knn": "k-NN",
+    "linear": "linear",
+    "classifier": "classifier",
+    "finetune": "fine-tuned",
+    "fused": "fused k-NN",
+}
 
 
 def row_name(row: Row) -> str:

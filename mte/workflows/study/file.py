@@ -28,7 +28,7 @@ _NAME = re.compile(r"[a-z0-9][a-z0-9_+-]{0,39}")  # a file's name on any system
 _MAY_BE_BLANK = ("title", "settings", "groups", "arms", "grid")
 _SHARED_KEYS = ("data.train", "data.val", "data.image_column", "data.label_column")
 
-Score = Literal["knn", "linear", "classifier"]
+Score = Literal["knn", "linear", "classifier", "finetune", "fused"]
 
 
 class _GroupKeys(Config):
@@ -59,9 +59,13 @@ class StudyConfig(Config):
     scores: Annotated[tuple[Score, ...], CommaSeparated, Field(min_length=1)] = ("knn",)
     shifts: Annotated[tuple[PositiveInt, ...], CommaSeparated] = ()
     sizes: Annotated[tuple[PositiveInt, ...], CommaSeparated] = ()
+    finetune: Layer = Field(default_factory=dict)  # keys of `mte eval finetune`, for that score
 
     def scoring(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", include={"scores", "shifts", "sizes"})
+        keys = {"scores", "shifts", "sizes"} | (
+            {"finetune"} if "finetune" in self.scores else set()
+        )
+        return self.model_dump(mode="json", include=keys)
 
     def arms_by_group(self) -> dict[str, list[str]]:
         """Those that both the study's `only` and the group's let run."""
@@ -102,6 +106,8 @@ class StudyConfig(Config):
                     f"'{name}' cannot name a group or an arm, because it also names files. Use up "
                     "to 40 lower-case letters, digits, '_', '+' and '-'."
                 )
+        if self.finetune and "finetune" not in self.scores:
+            raise ValueError("`finetune` has keys, and is not among the `scores`. Add it there.")
         if len(set(self.seeds)) < len(self.seeds):
             raise ValueError("A seed is listed twice, which would count one run as two. Drop it.")
         for key, values in chain(*(grid.items() for grid in self.grids_by_group().values())):

@@ -27,6 +27,7 @@ from mte.models.encoder import Encoder
 from mte.models.loading import load_backbone
 from mte.recipe.loading import AUTO, COMPILE, MODELS, PATHS, Recipe
 from mte.recipe.stored import stored_in_run
+from mte.workflows.evaluate.finetune import Stopped
 from mte.workflows.pretrain.assembly import Assembly, assemble
 from mte.workflows.pretrain.record import ACCUMULATION, accepting_changes, run_folder
 from mte.workflows.pretrain.start_from import EarlierRun
@@ -34,7 +35,7 @@ from mte.workflows.pretrain.training import train_recipe
 from mte.workflows.study.data import StudyData
 from mte.workflows.study.file import Cell, StudyConfig
 from mte.workflows.study.folder import StudyFolder
-from mte.workflows.study.scores import scored
+from mte.workflows.study.scores import scored, tuning
 
 logger = logging.getLogger(__name__)
 
@@ -83,6 +84,8 @@ class StudyRuns:
         check_conditions(run.start.backbone, size, self.config.shifts, self.config.sizes)
         if "classifier" in self.config.scores and cell.recipe.objective["name"] != "supervised":
             raise UserError("Only supervised training has a classifier. Drop it from `scores`.")
+        if "finetune" in self.config.scores and self.data is not None:
+            tuning(cell.recipe, self.config, self.data.sample)
         if cell.time_of is not None:
             return None
         if cell.untrained:
@@ -112,10 +115,14 @@ class StudyRuns:
             if not summary["finished"]:
                 return False
         sample, trained_as = self.data.sample, read_manifest(folder.run(name))["identity"]
+        try:
+            scores = scored(encoder, learner, recipe, self.config, sample, processes.device)
+        except Stopped:
+            return False
         result = {
             "mte_version": __version__,
             **{"group": cell.group, "arm": cell.arm, "point": cell.point, "seed": seed},
-            **scored(encoder, learner, recipe, self.config, sample, processes.device),
+            **scores,
             **{key: summary[key] for key in ("steps", "skipped_steps", "seconds")},
             "hardware": _hardware(processes),
             "accumulation": trained_as.get(ACCUMULATION),

@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from mte.core.errors import UserError
+from mte.core.overrides import merge, parse_overrides
 from mte.core.readout import GLOBAL
+from mte.evaluation.analyses.tokens import AllTokens, fuse
 from mte.evaluation.classification import Classification
 from mte.evaluation.features import extract_features
 from mte.evaluation.linear import LinearConfig, evaluate_linear
@@ -16,9 +19,19 @@ from mte.evaluation.scores import percentage
 from mte.evaluation.verdicts import account
 from mte.learner.learner import ObjectiveLearner
 from mte.models.encoder import Encoder
+from mte.multitoken.readout import MultiTokenReadout
 from mte.recipe.loading import Recipe
 from mte.workflows.analysis.robustness import score_shifts, score_sizes
+from mte.workflows.evaluate.finetune import FinetuneConfig, finetune, read_finetune_config
 from mte.workflows.study.file import StudyConfig
+
+
+def tuning(recipe: Recipe, config: StudyConfig, sample: Sample) -> FinetuneConfig:
+    """Runs of one seed are fine-tuned on the same labels."""
+    if sample.split.cross_validated:
+        raise UserError("Fine-tuning needs labels in data.train. Drop `finetune` from `scores`.")
+    own = {"seed": recipe.seed, "device": recipe.train.device, "data.workers": recipe.data.workers}
+    return read_finetune_config(merge(parse_overrides(own), config.finetune), None)
 
 
 def scored(
@@ -31,7 +44,7 @@ def scored(
 ) -> dict[str, Any]:
     """`scores` are percentages: `knn`, `linear`, `classifier`, `shift_4`, `size_48_measured` …
 
-    `accounts` holds what stands beside each of the first three.
+    `accounts` holds what stands beside each of those that `scores` names.
     """
     encoder.to(device)
     workers = recipe.data.workers
@@ -52,6 +65,19 @@ def scored(
         task.split = sample.split  # which has compared the images already
         outcome = evaluate_linear(encoder, task, reading)
         hits["linear"] = outcome.answers[tested.rows, 0] == tested.labels
+    if "finetune" in config.scores:
+        keys = tuning(recipe, config, sample)
+        outcome = finetune(encoder, Classification(sample.bank, sample.queries, keys), keys, None)
+        hits["finetune"] = outcome.answers[tested.rows, 0] == tested.labels
+    if "fused" in config.scores:
+        sides, readout = [bank, queries], learner.evaluated().readout
+        if isinstance(readout, MultiTokenReadout):
+            model, count = AllTokens(encoder.backbone, readout).to(device), 1 + readout.count
+            sides = [
+                fuse(extract_features(encoder, side, reading, model), count, [*range(1, count)])
+                for side in (sample.bank, sample.queries)
+            ]
+        hits["fused"] = sample.hits(sides[0], sides[1], device)
     if "knn" in config.scores or config.shifts or config.sizes:
         hits["knn"] = sample.hits(bank, queries, device)
     scores = {name: percentage(each) for name, each in hits.items()}

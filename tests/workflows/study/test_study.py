@@ -192,9 +192,30 @@ arms: {start: {untrained: true}, tuned: {}}
     assert str(tmp_path) not in json.dumps(done)
 
 
+@pytest.mark.slow
+def test_fine_tuned_and_fused_scores_are_those_of_eval_and_analyze(study, tmp_path, data):
+    keys = {"label_fraction": 0.5, "train.steps": 5}
+    more = f"scores: [knn, finetune, fused]\nfinetune: {json.dumps(keys)}"
+    study(TWO_ARMS + more, {"study.seeds": 1})
+    done = {name: result["scores"] for name, result in results(tmp_path / "out").items()}
+    (plain,) = (scores for name, scores in done.items() if name != "mte.seed1")
+    assert plain["fused"] == plain["knn"]
+
+    run, sources = (
+        tmp_path / "out/runs/mte.seed1",
+        {"train": data["data.train"], "test": data["data.val"]},
+    )
+    tuned = mte.evaluate("finetune", run, keys | {"seed": 1}, **sources)
+    assert done["mte.seed1"]["finetune"] == tuned["top1"]
+    analysis = mte.analyze(run, {"shifts": [], "sizes": []}, **sources)
+    assert done["mte.seed1"]["fused"] == pytest.approx(analysis["tokens"]["knn"]["fused"], abs=0.01)
+
+
 @pytest.mark.parametrize(
     ("more", "keys", "cause"),
     [
+        ("finetune: {label_fraction: 0.5}", {}, "not among the `scores`"),
+        ("scores: [finetune]\nfinetune: {labels: 0.5}", {}, "Unknown key 'labels'"),
         ("  c: {train.batch_size: 99}", {}, r"In c\.seed0"),
         ("  c: {mte.ten: false, time_of: mte}", {}, "same settings"),
         ("sizes: [20]", {}, "Use 16 or 24"),
