@@ -1,5 +1,6 @@
 """The page of `mte fit`: how good its classifier is, where it errs, and what to label next."""
 
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -60,7 +61,8 @@ def render_sign_off(
     return render(
         "sign_off.html",
         images=images,
-        labelled=len(images.labelled() or ()),
+        count=_distinct(images),
+        labelled=_distinct(labelled) if (labelled := images.labelled()) else 0,
         size=encoder.preprocessing.image_size,
         picture_of=partial(read_picture, encoder.preprocessing),
         answers=answers,
@@ -70,6 +72,11 @@ def render_sign_off(
         notes=notes,
         **values,
     )
+
+
+def _distinct(images: Source) -> int:
+    """A list that was filled in and handed back names its images a second time."""
+    return len({os.path.abspath(images.name(place)) for place in range(len(images))})
 
 
 def _confusion(answers: Answers) -> Table:

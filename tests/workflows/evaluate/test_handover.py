@@ -74,7 +74,7 @@ def test_the_list_can_be_filled_in_and_handed_back_and_is_then_kept(make_encoder
 
     second, scored = with_a_probe(encoder, f"pool.csv,{first}", out)
     assert (first.read_bytes(), second.name) == (work, "label_next_2.csv")
-    assert scored.result["n_test"] == 24
+    assert "36 images, 24 of them" in (out / "report.html").read_text(encoding="utf-8")
     assert scored.result["per_group"].keys() == {row["patient"] for row in listed[:24]}
     assert sorted(r["path"] for r in rows(second)) == sorted(r["path"] for r in listed[24:])
 
