@@ -15,9 +15,9 @@ from mte.evaluation.subsets import FOLDS, Indices, stratified
 from mte.models.encoder import Encoder
 from mte.models.fitting import PIXELS
 
-_IMAGES_TO_READ, _FAMILIAR_SHARE = 1024, 0.97
-_RIDGE = 0.2  # of the mean variance
-_SHORT_TAIL, _MOST_MARGIN = 1.35, 1.25
+_IMAGES_TO_READ, _FAMILIAR_SHARE = 1024, 0.95
+_RIDGE = 0.15  # of the mean variance, with as many images as columns
+_SHORT_TAIL, _MOST_MARGIN = 1.35, 1.35
 
 
 class Reference(nn.Module):
@@ -81,7 +81,7 @@ def reference_of(features: Tensor, dim: int, groups: Indices | None) -> Referenc
         units = np.unique(np.where(groups < 0, -1 - units, groups), return_inverse=True)[1]
     tokens = F.normalize(features[:, :dim].double(), dim=1)
     identity = torch.eye(dim, dtype=tokens.dtype)
-    ridge = identity * (_RIDGE * tokens.var(0).mean() + 1e-10)
+    ridge = identity * (_RIDGE * dim / count * tokens.var(0).mean() + 1e-10)
 
     def fitted(rows: Tensor) -> Reference:
         root = torch.linalg.cholesky(rows.T.cov(correction=0) + ridge, upper=True)

@@ -39,28 +39,28 @@ def flagged(reference, features):
     return float((reference(features) > 1).float().mean())
 
 
-@pytest.mark.parametrize(("count", "least"), [(100, 0.002), (5000, 0.02)])
-def test_up_to_three_in_a_hundred_new_images_are_unfamiliar(count, least):
+@pytest.mark.parametrize(("count", "least"), [(100, 0.002), (5000, 0.04)])
+def test_up_to_five_in_a_hundred_new_images_are_unfamiliar(count, least):
     """The folds of a small set know less than the whole, so its limit errs on the wide side."""
 
     def draw(count):
         return 1 + 0.3 * torch.randn(count, 128)
 
     references = [reference_of(draw(count), 64, None) for _ in range(10)]
-    assert least < np.mean([flagged(each, draw(2000)) for each in references]) < 0.035
+    assert least < np.mean([flagged(each, draw(2000)) for each in references]) < 0.055
     assert flagged(references[0], torch.randn(500, 128)) > 0.98
 
 
 def test_a_long_tail_earns_a_bounded_margin():
     features = 1 + 0.1 * torch.randn(4000, 64) * torch.randn(4000, 1).mul(0.4).exp()
     distances = reference_of(features[:2000], 64, None)(features[2000:])
-    assert float(distances.quantile(0.97)) == pytest.approx(0.8, abs=0.06)
+    assert float(distances.quantile(0.95)) == pytest.approx(1 / 1.35, abs=0.06)
 
 
 def test_the_distance_is_proportional_to_scipys_mahalanobis():
     features = F.normalize(2 + torch.randn(300, 8) @ torch.randn(8, 8))
     covariance = np.cov(features.T, bias=True)
-    inverse = np.linalg.inv(covariance + 0.2 * np.eye(8) * features.var(0).mean().item())
+    inverse = np.linalg.inv(covariance + 0.15 * 8 / 300 * np.eye(8) * features.var(0).mean().item())
     expected = cdist(features, features.mean(0)[None], "mahalanobis", VI=inverse)[:, 0]
     ratios = reference_of(features, 8, None)(3 * features).numpy() / expected
     assert ratios == pytest.approx(ratios[0], 1e-4)
@@ -83,16 +83,14 @@ def test_equal_features_are_familiar_and_one_image_is_no_reference():
 @pytest.mark.parametrize("known", [0, 6])
 def test_the_order_is_that_of_literal_greedy_facility_location(known):
     features, labelled = torch.randn(60, 8) + 2, torch.randn(known, 8) + 2
-    probabilities = torch.randn(60, 3).softmax(1) if known else None
     points = F.normalize(torch.cat([features, labelled]) - features.mean(0))
-    ranked = probabilities.sort(1).values if known else torch.zeros(60, 3)
-    weights, chosen = 1.001 - ranked[:, 2] + ranked[:, 1], []
+    chosen = []
 
     def covered(row):
-        return weights @ (points[:60] @ points[[row, *chosen, *range(60, 60 + known)]].T).amax(1)
+        return (points[:60] @ points[[row, *chosen, *range(60, 60 + known)]].T).amax(1).sum()
 
     for _ in range(8):
         chosen.append(max(range(60), key=covered))
-    order = most_useful(features, labelled, probabilities, 200)
+    order = most_useful(features, labelled, 200)
     assert order[:8] == chosen
     assert sorted(order) == list(range(60))

@@ -18,7 +18,7 @@ from mte.evaluation.calibration import HeldOut, sharpening
 from mte.evaluation.duplicates import Contents, duplicate_sets
 from mte.evaluation.familiarity import reference_of
 from mte.evaluation.features import ReadingConfig, extract_features
-from mte.evaluation.heads import Classifier, Head, ProbeFeatures
+from mte.evaluation.heads import Head, ProbeFeatures
 from mte.evaluation.next_labels import most_useful
 from mte.evaluation.subsets import Indices, stratified
 from mte.evaluation.task import Outcome, Task
@@ -65,16 +65,14 @@ def hand_over(
     def write() -> Path | None:
         firsts = np.unique(duplicate_sets(contents.signatures(), contents.pixels))
         features, distinct = rows.values[firsts], places[rows.indices[firsts]]
-        known, doubts = int((labels[distinct] >= 0).sum()), None
         if head is None:
             encoder.save(folder / classifier.BACKBONE)
         else:
             groups = None if images.groups is None else images.groups[distinct]
             reference = reference_of(features, encoder.backbone.dim, groups)
-            saved = classifier.SavedClassifier.of(encoder, head, classes, reference, held_out)
-            saved.save(folder)
-            doubts = Classifier(encoder.backbone, saved.head).logits(features[known:]).softmax(1)
-        wanted = distinct[known:][most_useful(features[known:], features[:known], doubts, _LISTED)]
+            classifier.SavedClassifier.of(encoder, head, classes, reference, held_out).save(folder)
+        known = int((labels[distinct] >= 0).sum())
+        wanted = distinct[known:][most_useful(features[known:], features[:known], _LISTED)]
         listed = _write_list(folder, images, wanted)
         answers = _answers(scored, held_out) if scored else None
         page = render_sign_off(images, encoder, answers, wanted.tolist(), listed.name, notes)
