@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -140,8 +141,10 @@ class _Fitting:
             first_steps = max(1, round(_FIRST_SHARE * steps))
             taught = lessons.apart_from(images, self.held)
             logger.info(f"First without {len(self.held):,} of the {len(labelled):,} labels.")
+            held = images.subset(self.held)
+            held.description = f"The held-out part of {images.description}"
+            task = Classification(images.subset(taught), held, self.config)
             first = self._train(rounds.FIRST, self.start, taught, first_steps)
-            task = Classification(images.subset(taught), images.subset(self.held), self.config)
             scores = task, (outcomes := self._compare(first, task))
             difference = results.summarise("fit", outcomes, task)["difference"]
             if difference["interval"][1] < 0:
@@ -233,5 +236,6 @@ def _head(run: TrainedRun) -> Head:
 def _what_next(listed: Path, images: Source) -> str:
     how = "add those labels to the source and repeat the command"
     if images.is_files:
-        how = f"repeat the command with the SOURCE {images.description},{listed}"
+        both = shlex.quote(f"{images.description.replace(', ', ',')},{listed}")
+        how = f"repeat the command with the SOURCE {both}"
     return f"Next, label the first fifty or so images of {listed}. Then {how}."

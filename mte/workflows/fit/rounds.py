@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from filelock import Timeout
 
+from mte.core.collectives import barrier
 from mte.core.errors import UserError
 from mte.core.files import staged, take_lock, write_text, writing
 from mte.core.identity import Identity
@@ -90,6 +91,7 @@ class Round:
         names = [self._name(index) for index in spread(len(self.images), _SAMPLED_NAMES)]
         notes = {"begun": asdict(recipe.begun), "names": names}
         notes["preprocessing"] = public.preprocessing.model_dump(mode="json")
+        barrier()  # every process has seen whether the round is new
         with RunFolder(self.path, recipe_values(recipe), recipe.identity(facts), notes):
             on_main(self._keep_last_outputs)
 
