@@ -18,6 +18,7 @@ from mte.data.sources import Source
 from mte.data.sources.base import digest, spread
 from mte.engine.parallel.launch import on_main
 from mte.engine.run.folder import MANIFEST, RunFolder, read_manifest
+from mte.models.building import resolved_spec
 from mte.models.encoder import Encoder, read_encoder
 from mte.recipe.loading import Recipe, recipe_values
 from mte.workflows.evaluate import classifier, handover, results
@@ -87,6 +88,9 @@ class Round:
 
     def record(self, recipe: Recipe, public: Encoder) -> None:
         """Stores the settings, or refuses others than those that the round began with."""
+        spec = resolved_spec(public.spec)
+        backbone = spec.backbone.model_copy(update={"weights": recipe.backbone.weights})
+        recipe = recipe.model_copy(update={"backbone": backbone, "position": spec.position})
         facts = {"data.train": self.fingerprint, **public.fingerprint("backbone.weights")}
         names = [self._name(index) for index in spread(len(self.images), _SAMPLED_NAMES)]
         notes = {"begun": asdict(recipe.begun), "names": names}

@@ -180,3 +180,10 @@ def test_refusals_leave_nothing_in_the_way(fit, listing):
     Path("other/report.html").write_text("mine")
     with pytest.raises(UserError, match="Choose another --out"):
         fit("list.csv", out="other")
+
+
+def test_a_convolutional_network_with_mte_continues_without_its_keys(fit, listing, make_encoder):
+    make_encoder(size=64, name="test_resnet").save("resnet")
+    keys = {"backbone.weights": "resnet", "views.size": 64, "train.steps": 2, "mte.enabled": True}
+    result = fit(listing(3), keys | {"train.batch_size": 4})
+    assert mte.fit("list.csv", out="out")["per_class"] == result["per_class"]
