@@ -34,6 +34,14 @@ class Prototypes(Stacked):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.mean(0, keepdim=True) if self.copies == 1 else x / self.copies
+        if torch.compiler.is_compiling() and 2 * x[0].numel() < x.shape[-1] ** 2:
+            # For a few rows, each copy's logits are smaller than its weights, so they are scaled.
+            own = (
+                x.reshape(self.copies, -1, x.shape[-1])
+                @ self.weight
+                * _scale(self.weight, self.gain)
+            )
+            return own.sum(0).view(*x.shape[1:-1], self.weight.shape[-1])
         # Joining the copies makes their mean one product, so their own logits never exist.
         joined = x.movedim(0, -2).flatten(-2)  # (..., copies * bottleneck)
         width, count = joined.shape[-1], self.weight.shape[-1]
@@ -54,9 +62,13 @@ class Prototypes(Stacked):
         return torch.cat([logits(joined, weight, gain) for weight, gain in chunks], -1)
 
 
-def _logits(x: Tensor, weight: Tensor, gain: Tensor | None) -> Tensor:
+def _scale(weight: Tensor, gain: Tensor | None) -> Tensor:
     scale = weight.square().sum(1, keepdim=True).rsqrt()
-    return x @ (weight * (scale if gain is None else scale * gain)).flatten(0, 1)
+    return scale if gain is None else scale * gain
+
+
+def _logits(x: Tensor, weight: Tensor, gain: Tensor | None) -> Tensor:
+    return x @ (weight * _scale(weight, gain)).flatten(0, 1)
 
 
 class PrototypeHead(nn.Module):

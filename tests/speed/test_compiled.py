@@ -136,6 +136,13 @@ def test_prototypes_in_chunks_give_the_same(monkeypatch):
     assert backend.graphs[0].code.count("tag_activation_checkpoint") >= 3
 
 
+@pytest.mark.slow
+def test_so_do_scaled_logits_in_place_of_normalised_prototypes():
+    keys = {"objective.bottleneck_dim": 256}  # beside which all the rows are few
+    assert_plain_steps(recipe("ibot", **SHALLOW, **keys), backend := Counting(as_traced))
+    assert "movedim" not in backend.graphs[0].code
+
+
 @pytest.mark.parametrize("name", ["ibot", "dinov2"])
 @pytest.mark.parametrize("images", [4, 64])
 def test_masks_are_padded_to_one_count_with_little_waste(name, images):
