@@ -18,7 +18,8 @@ from mte.models.files import read_weights_file, write_tensors
 from mte.models.fitting import PIXELS, pixel_encoder
 
 FORMAT_VERSION = 2
-FILES = DESCRIPTION, HEAD, BACKBONE = "classifier.json", "classifier.safetensors", "backbone"
+DESCRIPTION, HEAD, BACKBONE = "classifier.json", "classifier.safetensors", "backbone"
+FILES: tuple[str, ...] = DESCRIPTION, HEAD, BACKBONE
 _HEAD, _REFERENCE = {"weight", "bias"}, {"centre", "mixing"}
 
 

@@ -30,7 +30,7 @@ from mte.workflows.evaluate.results import write_csv
 logger = logging.getLogger(__name__)
 
 PAGE, LABEL_NEXT = "report.html", "label_next.csv"
-FILES = (*classifier.FILES, PAGE, LABEL_NEXT)
+FILES: tuple[str, ...] = (*classifier.FILES, PAGE, LABEL_NEXT)
 _SAMPLE, _LISTED = 5000, 200
 
 
