@@ -82,14 +82,14 @@ def check(device: Any, trials: int | None) -> list[Results]:
 
 def time_sides(bench: Bench, sides: Mapping[str, Side], batch: int) -> Results:
     repeats = bench.repeats or 3
-    alone = alternate(sides, replace(bench.order, turns=3, loading=False), 1 + repeats)
+    alone = alternate(sides, replace(bench.order, turns=3, loading=False), repeats)
     # This uses up what the workers made meanwhile, and takes ours through CIFAR-10's first epoch.
     for name, side in sides.items():
         side.run(Order(turns=3) if name == "peer" else Order(turns=10))
     loaded = alternate(sides, bench.order, repeats)
     return {
         name: {
-            "step_alone": summary(alone[name][1:], batch),
+            "step_alone": summary(alone[name], batch),
             "with_loading": summary(loaded[name], batch),
         }
         for name in sides
@@ -107,10 +107,12 @@ def measure_mode(bench: Bench, arguments: argparse.Namespace, results: Results) 
         if bench.compile:
             trials = 1 if arguments.tiny else None
             results["check"] = in_child(partial(check, bench.device.type, trials))
+            write(arguments.json, results)
         for data, named in sides.items():
             for name, side in list(named.items()):
                 try:
                     side.answer()
+                    side.run(Order(turns=3, loading=False))  # in which a CUDA graph is recorded
                 except ChildProcessError as error:
                     results["errors"][f"{data}: {name}, {mode}"] = str(error)
                     del named[name]

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from mte.core.collectives import process_index
+from mte.core.collectives import gather_objects, process_index
+from mte.core.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -20,8 +21,8 @@ T = TypeVar("T")
 Function = Callable[..., Any]
 
 _MOST_VARIANTS = 64  # of one region: each network, size of view and stage has its own
-_MOST_PASSES = 3  # each takes minutes, and only a BatchNorm that thaws is a reason for a second
-# Drop-path and dropout then draw the numbers that they would draw uncompiled.
+_MOST_PASSES = 4  # each takes minutes. A BatchNorm that thaws needs one more, as does a rare mask
+# Drop-path and dropout then draw from the generator that they use uncompiled.
 _INDUCTOR_OPTIONS = {"fallback_random": True}
 _REPLAY_OPTIONS = {"triton.cudagraphs": True, "triton.cudagraph_or_error": True}
 
@@ -37,6 +38,15 @@ class Compiler:
         self._regions: dict[Function, Function] = {}
         self._plain: set[Function] = set()
         self._modules: set[nn.Module] = set()
+        self._agreed = False
+
+    def agree(self, device: torch.device) -> None:
+        """Among several processes. All compile or none, since it reorders their messages."""
+        self.call(partial(_trial, torch.ones(2, device=device)), instead=lambda: torch.ones(2))
+        lines = [line for each in gather_objects(self.failures) for line in each]
+        if lines and not self.failures:
+            self._report(lines[0])
+        self.works, self._agreed = not lines, True
 
     def call(self, call: partial[T], instead: Callable[[], T], is_pass: bool = False) -> T:
         """`call()` with its function compiled, or else `instead()`."""
@@ -44,7 +54,7 @@ class Compiler:
         if not self.works or function in self._plain:
             return instead()
         if function not in self._regions:
-            options = _INDUCTOR_OPTIONS | (_REPLAY_OPTIONS if replays else {})
+            options: Any = _INDUCTOR_OPTIONS | (_REPLAY_OPTIONS if replays else {})
             self._regions[function] = torch.compile(
                 function,
                 backend=self.backend,
@@ -72,6 +82,11 @@ class Compiler:
             self.whole &= not is_pass
             self.works = not isinstance(error, torch._dynamo.exc.ShortenTraceback)
             cause = str(error).strip().partition("\n")[0].rstrip(".")
+        if not self.works and self._agreed:
+            raise UserError(
+                f"Compiling failed, and one process cannot go on without it alone: {cause}. Give "
+                "train.compile=false."
+            )
         if not self.works:
             line = f"Compiling failed, so the run goes on uncompiled: {cause}."
         elif is_pass:
@@ -79,9 +94,7 @@ class Compiler:
         else:
             line = f"{function.__qualname__} does not compile, and runs as it is: {cause}."
         result = instead()  # which raises if the fault is not the compiler's
-        self.failures.append(line)
-        if process_index() == 0:
-            logger.warning(line)
+        self._report(line)
         return result
 
     def make_regions(self, modules: Iterable[nn.Module]) -> None:
@@ -96,6 +109,15 @@ class Compiler:
             vars(module).pop("forward", None)
         for function in self._regions:  # or a later run would meet the limits on variants
             torch._dynamo.reset_code(function.__code__)
+
+    def _report(self, line: str) -> None:
+        self.failures.append(line)
+        if process_index() == 0:
+            logger.warning(line)
+
+
+def _trial(x: Tensor) -> Tensor:
+    return x.sin()
 
 
 # Not a context variable, since a GPU's backward pass recomputes blocks on another thread.

@@ -1,5 +1,6 @@
 """Runs jobs in order, here or in worker processes that stay a few jobs ahead."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -99,6 +100,7 @@ def _unchanged(result: Any) -> Any:
 
 def _leave_signals_to_parent(worker: int) -> None:
     """Terminals and schedulers signal every process, and a run needs data until it has saved."""
+    gc.freeze()  # a forked worker must not free a GPU's tensors that it has inherited
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(signal, "sigtimedwait"):
         for number in (signal.SIGUSR1, signal.SIGHUP):

@@ -108,6 +108,8 @@ def train(
             # ZeRO's hooks must run between the blocks.
             compiling_run = compiled(whole=not processes.deepspeed, cuda_graphs=train.cuda_graphs)
             compiler = stack.enter_context(compiling_run)
+            if processes.count > 1:
+                compiler.agree(processes.device)
         compiled_in = step + 1 if compiler else None
         stream = batches(step, total_steps)
         stack.callback(getattr(stream, "close", lambda: None))

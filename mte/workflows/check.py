@@ -28,6 +28,7 @@ from mte.core.errors import UserError
 from mte.core.files import writing
 from mte.engine.config import Device
 from mte.engine.parallel.launch import Processes, on_main, start_processes
+from mte.engine.precision import choose_precision
 from mte.engine.run.metrics import read_records
 from mte.engine.signals import received_signals
 from mte.recipe.catalogue import shipped_recipes
@@ -112,11 +113,13 @@ class _Trials:
         if not self._on_gpu or torch.cuda.is_bf16_supported(including_emulation=False):
             trials["dino in bf16"] = partial(self.compare, "dino", "bf16")
         trials["dino in fp16"] = partial(self.compare, "dino", "fp16")
-        trials["dino, compiled"] = partial(self.compiled, {})
+        trials["dino, compiled"] = partial(
+            self.compiled, "train.compile", {"train.precision": "auto"}
+        )
         if self._on_gpu and not self._processes.deepspeed:
-            # With several passes, since each replay writes over the memory of the one before.
-            replayed = {"train.cuda_graphs": True, "train.device_batch_size": 2}
-            trials["dino, as a CUDA graph"] = partial(self.compiled, replayed)
+            # A replay must draw new random numbers, and leave the pass before it alone.
+            keys = {"backbone.drop_path": 0.3, "views.local_count": 0, "train.device_batch_size": 2}
+            trials["dino, as a CUDA graph"] = partial(self.compiled, "train.cuda_graphs", keys)
         return trials | {
             "resume": self.resume,
             "export": self.export,
@@ -137,16 +140,17 @@ class _Trials:
         tolerance = _TOLERANCES[precision]
         return _agreement(records, expected, tolerance, "float32 on one CPU", precision == "fp16")
 
-    def compiled(self, keys: dict[str, Any]) -> tuple[bool, str]:
-        out = self._folder / "-".join(["compiled", *keys])
-        run = train_recipe(
-            load_recipe("tiny/dino", self._keys | keys | {"train.compile": True}), out
-        )
+    def compiled(self, switch: str, changes: dict[str, Any]) -> tuple[bool, str]:
+        keys, out = self._keys | changes, self._folder / switch
+        precision = choose_precision(keys["train.precision"], self._processes.device)
+        keys["train.steps"] = 4 * _STEPS if precision == "fp16" else _STEPS
+        run = train_recipe(load_recipe("tiny/dino", keys | {switch: True}), out)
         if failures := [line for each in gather_objects(run.compile_failures) for line in each]:
             return False, failures[0]
         records = on_main(lambda: read_records(out / "metrics.jsonl"))
-        plain = _train("dino", self._keys, self._folder / "dino-fp32")
-        return _agreement(records, plain, _TOLERANCES["fp32"], "the plain step")
+        plain = _train("dino", keys, self._folder / f"without-{switch}")
+        tolerance, reference = _TOLERANCES[precision], f"the plain step in {precision}"
+        return _agreement(records, plain, tolerance, reference, precision == "fp16")
 
     def resume(self) -> tuple[bool, str]:
         def stop(record: dict[str, Any]) -> None:

@@ -59,7 +59,7 @@ def traced(job):
         compilers = []
 
         def close(compiler, original=Compiler.close):
-            compilers.append((compiler.failures, bool(compiler._regions)))
+            compilers.append((compiler.failures, len(compiler._regions) > 2))
             original(compiler)
 
         with (

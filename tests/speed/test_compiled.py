@@ -12,7 +12,7 @@ import torch
 from torch._dynamo.backends.debugging import aot_eager
 
 import mte
-from mte.core.compiling import compiled
+from mte.core.compiling import compiled, region
 from mte.core.errors import UserError
 from mte.core.objective import Objective
 from mte.core.overrides import read_yaml
@@ -23,7 +23,7 @@ from mte.objectives import OBJECTIVES
 from mte.objectives.byol import Byol
 from mte.workflows.pretrain.assembly import assemble
 from mte.workflows.pretrain.training import train_recipe
-from tests.engine.launching import assert_same_run
+from tests.engine.launching import assert_same_run, figures
 from tests.speed.test_device_path import CPU, recipe
 
 GPU = Processes(torch.device("cuda"))
@@ -209,6 +209,32 @@ def test_a_run_thaws_stops_and_continues_exactly_and_keeps_its_choice(backend, t
     assert_same_run(run, tmp_path / "whole", tolerance=0)
     stored = [read_yaml(tmp_path / name / "config.yaml") for name in ("plain", "run")]
     assert [config["train"]["compile"] for config in stored] == [False, True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_pass_is_one_graph_in_half_precision_too(precision, backend, tmp_path):
+    backend.backend = as_traced
+    keys = SHALLOW | {"train.precision": precision, "train.steps": 16, "views.local_count": 1}
+    train_recipe(recipe("dinov2", **keys), tmp_path / "plain")
+    assert train_recipe(
+        recipe("dinov2", **keys, **{"train.compile": True}), tmp_path / "run"
+    ).compiled
+    assert sum("scaled_dot_product_attention" in graph.code for graph in backend.graphs) == 1
+    first, plain = (figures(tmp_path / name, "loss")[0] for name in ("run", "plain"))
+    assert first == pytest.approx(plain, rel=0.02)
+
+
+@pytest.mark.parametrize("elsewhere", [[], ["No compiler there."]])
+def test_several_processes_all_compile_or_none(elsewhere, monkeypatch):
+    monkeypatch.setattr("mte.core.compiling.gather_objects", lambda own: [own, elsewhere])
+    later = region(lambda x: x + 1)
+    with compiled(backend := Counting(as_traced)) as compiler:
+        compiler.agree(CPU)
+        backend.backend = lambda *_: 1 / 0
+        with nullcontext() if elsewhere else pytest.raises(UserError, match="compile=false"):
+            assert later(torch.ones(1)) == 2
+    assert compiler.failures == elsewhere
 
 
 @pytest.mark.slow

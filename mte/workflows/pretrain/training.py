@@ -36,7 +36,8 @@ class TrainedRun:
     learner: ObjectiveLearner
     encoder: Encoder
     summary: dict[str, Any]  # its `finished` is false if a signal stopped the run
-    compile_failures: Sequence[str] = ()
+    compiled: bool  # with no failure
+    compile_failures: Sequence[str]
 
 
 def train_recipe(
@@ -95,7 +96,10 @@ def train_recipe(
             summary |= verdict.conclude(outcome.step) if verdict else {}
             on_main(lambda: folder.write_summary(summary))
     on_main(lambda: None)  # no process exits before the main one has tidied up
-    return TrainedRun(learner, encoder, summary, outcome.compile_failures)
+    failures = outcome.compile_failures
+    return TrainedRun(
+        learner, encoder, summary, recipe.train.compile is True and not failures, failures
+    )
 
 
 def _earlier_summary(folder: RunFolder) -> dict[str, Any]:

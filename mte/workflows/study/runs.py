@@ -16,7 +16,6 @@ from mte.backbones.config import Model, model_name
 from mte.core.collectives import process_count
 from mte.core.errors import UserError
 from mte.core.identity import Identity
-from mte.engine.compile_choice import compiles
 from mte.engine.config import split_batch
 from mte.engine.groups import check_optimizer
 from mte.engine.parallel.launch import Processes, on_main, start_processes
@@ -39,6 +38,7 @@ from mte.workflows.study.scores import scored, tuning
 
 logger = logging.getLogger(__name__)
 
+_COMPILED = ", compiled"
 _DATA = {"data.train", "scored on"}
 
 
@@ -108,10 +108,12 @@ class StudyRuns:
             run = self._assemble(recipe, processes)
             encoder, learner = run.start, run.learner
             summary: dict[str, Any] = {"steps": 0, "skipped_steps": 0, "seconds": 0.0}
+            compiled = False
         else:
             watched, images = self.data.watching(recipe), self.data.train
             trained = train_recipe(watched, folder.run(name), source=images)
             encoder, learner, summary = trained.encoder, trained.learner, trained.summary
+            compiled = trained.compiled
             if not summary["finished"]:
                 return False
         sample, trained_as = self.data.sample, read_manifest(folder.run(name))["identity"]
@@ -124,7 +126,7 @@ class StudyRuns:
             **{"group": cell.group, "arm": cell.arm, "point": cell.point, "seed": seed},
             **scores,
             **{key: summary[key] for key in ("steps", "skipped_steps", "seconds")},
-            "hardware": _hardware(processes),
+            "hardware": _hardware(processes) + (_COMPILED if compiled else ""),
             "accumulation": trained_as.get(ACCUMULATION),
             "batch_size": trained_as.get("train.batch_size"),  # the recipe's may be `auto`
             "scoring": self.config.scoring(),
@@ -178,11 +180,11 @@ class StudyRuns:
         if rival.get("hardware") != twin.get("hardware") or not twin["seconds"]:
             raise UserError(
                 f"The times of {names[0]} and {names[1]} cannot be compared: they are too short, "
-                "or from different hardware. Delete both from study.json and runs/ to redo them."
+                "from different hardware, or only one was compiled. Delete both from study.json "
+                "and runs/ to redo them."
             )
         steps = max(1, round(twin["steps"] * rival["seconds"] / twin["seconds"]))
-        processes = start_processes(recipe.train.device)
-        as_twin = compiles(recipe.train, processes, twin["steps"])  # or the pace would differ
+        as_twin = str(twin.get("hardware")).endswith(_COMPILED)  # or the pace would differ
         train = recipe.train.model_copy(update={"steps": steps, "epochs": None, "compile": as_twin})
         return recipe.model_copy(update={"train": train}).deciding("train.steps", steps)
 
