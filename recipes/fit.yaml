@@ -6,19 +6,19 @@ views:
   size: auto
   preset: auto
   global_count: 1
-  global_scale: [0.7, 1.0]
+  global_scale: [0.85, 1.0] # a class may lie in the size or the proportions
   local_count: 1
   local_scale: [0.3, 0.6]
-  aspect: [0.87, 1.15]
+  aspect: [0.95, 1.05]
   jitter_strength: [0.15, 0.15, 0.1, 0.03]
   grey: 0
   blur: 0
   solarize: 0
 optimizer:
-  lr: 2e-4
+  lr: 1.2e-4
   lr_batch_size: null
-  lr_scale: {heads: 10, auxiliary: 10}
-  layer_decay: 0.8
+  lr_scale: {heads: 16, auxiliary: 16}
+  layer_decay: 0.85
   frozen_blocks: auto
   betas: [0.9, 0.99]
   weight_decay: 0.05

@@ -175,6 +175,8 @@ class _Fitting:
         draws = self.steps * recipe.train.batch_size
         share = lessons.labelled_share(len(images.labelled() or ()), draws)
         pool = lessons.drawn_from(images, places, share, recipe.train)
+        if len(pool) > len(places):
+            logger.info(f"Repeats make {len(pool):,} images of {len(places):,}.")
         with stop_requests() as stop_requested:
             start = start.replace(backbone=deepcopy(start.backbone).cpu().requires_grad_())
             run = train_recipe(recipe, self.round.path / name, start=start, source=pool)
@@ -236,6 +238,7 @@ def _head(run: TrainedRun) -> Head:
 def _what_next(listed: Path, images: Source) -> str:
     how = "add those labels to the source and repeat the command"
     if images.is_files:
-        both = shlex.quote(f"{images.description.replace(', ', ',')},{listed}")
-        how = f"repeat the command with the SOURCE {both}"
+        parts = [part.description for part in getattr(images, "parts", [images])]
+        joined = shlex.quote(",".join(dict.fromkeys([*parts, str(listed)])))
+        how = f"repeat the command with the SOURCE {joined}"
     return f"Next, label the first fifty or so images of {listed}. Then {how}."

@@ -32,7 +32,7 @@ _SETTLED = {
     "report": "It always writes report.html.",
 }
 _BATCH = {"a CPU": 32, "a GPU": 64}
-_STEPS = {"a CPU": (450, 3000), "a GPU": (1500, 20_000)}  # with a few labels, and the most
+_STEPS = {"a CPU": (600, 3000), "a GPU": (1500, 20_000)}  # with a few labels, and the most
 _LOCAL_SIDE = 2 / 3
 _CONVOLUTIONAL = {"optimizer.lr": 5e-4, "optimizer.layer_decay": 1, "views.local_scale": (0.5, 1)}
 
