@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import _StopRecomputationError
 
 from mte.core.collectives import gather_objects, process_index
 from mte.core.errors import UserError
@@ -74,7 +75,7 @@ class Compiler:
                 result: T = self._regions[function](*call.args, **call.keywords)
             # The next replay writes over what this one gave.
             return tree_map_only(Tensor, Tensor.clone, result) if replays else result
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, _StopRecomputationError):  # by which a recomputing ends
             raise
         except Exception as error:
             logger.debug("%s does not compile.", function.__qualname__, exc_info=True)

@@ -154,7 +154,12 @@ JOBS = {name: pretrain(name) for name in OBJECTIVES} | {
     "simclr": pretrain("simclr", *REUSING),
     "dinov2": pretrain("dinov2", "optimizer.freeze.backbone=0.5"),
     "dinov2 centred": pretrain("dinov2", "objective.balancing=centring"),
-    "wide": pretrain("dinov2", "objective.hidden_dim=512"),  # DDP cuts its graph at the buckets
+    # Wide enough for several buckets, at which DDP cuts a compiled pass.
+    "wide": pretrain("dinov2", "objective.hidden_dim=512", "backbone.depth=1"),
+    # Without ReLU, at whose kink a rounding error can change a gradient by far more.
+    "conv moco": patch("torch.nn.ReLU", torch.nn.SiLU)(
+        pretrain("mocov3", "backbone.stem=conv", "backbone.depth=1", monitored=True)
+    ),
     "distill": pretrain("distill", f"teacher.weights={TEACHER}", "views.pool=2"),
     "lejepa": pretrain("lejepa", "views.local_count=1", "views.local_size=16"),
     "vicreg": pretrain("vicreg", "optimizer.lr=1e-4"),

@@ -186,6 +186,12 @@ def test_an_objective_that_reads_the_step_has_its_blocks_compiled(way):
 
 
 @pytest.mark.slow
+def test_compiled_blocks_can_be_recomputed():
+    keys = {"objective.name": f"{__name__}:Stepwise", "train.activation_checkpointing": True}
+    assert_plain_steps(recipe("byol", **keys), Counting(), graphs=2, failure="only its blocks")
+
+
+@pytest.mark.slow
 def test_a_run_thaws_stops_and_continues_exactly_and_keeps_its_choice(backend, tmp_path):
     def stop(record):
         if record["step"] == 2:

@@ -38,7 +38,7 @@ COMPARED = [
     ("zero3", "swin"),
     ("ddp", "toy lars"),
     ("ddp", "dinov2 centred"),
-    *(("ddp", f"{job} compiled") for job in ("wide", "batch norm", "simclr", "lejepa")),
+    *(("ddp", f"{job} compiled") for job in ("wide", "conv moco", "lejepa")),
     ("zero2", "ibot compiled"),
     ("zero3", "recomputed compiled"),
 ]
