@@ -1,4 +1,4 @@
-"""`mte fit` against fine-tuning, through the commands. docs/guides/few-labels.md has the figures.
+"""`mte fit` against fine-tuning, through the commands. results/fitting/ has the figures.
 
 python benchmarks/fitting.py FOLDER... --photos PHOTOS --work DIR
 
@@ -11,6 +11,7 @@ import csv
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -39,6 +40,12 @@ def mte(*arguments: Any) -> tuple[str, Record]:
     if status:
         sys.exit(f"{' '.join(command)} failed.")
     return output, {"minutes": (used.ru_utime + used.ru_stime) / 60, "gb": used.ru_maxrss / 2**20}
+
+
+def fit_anew(out: Path, *arguments: Any) -> tuple[str, Record]:
+    """The cost of a continued run would be that of its last sitting."""
+    shutil.rmtree(out, ignore_errors=True)
+    return mte("fit", *arguments, "--out", out)
 
 
 def read_csv(path: Path) -> list[Record]:
@@ -85,7 +92,7 @@ class Cell:
     def first_labels(self) -> Record:
         """A probe on the adapted model, from the start of its list and from random images."""
         out, keys = self.work / "unlabelled", (f"views.size={SIZE}", *self._keys)
-        _, cost = mte("fit", self._keeping("none", []), *keys, "--out", out)
+        _, cost = fit_anew(out, self._keeping("none", []), *keys)
         listed = (row["path"] for row in read_csv(out / "label_next.csv")[:CHOSEN])
         choices = [[int(re.findall(r"\.parquet#(\d+)", path)[0]) for path in listed]]
         random, count = np.random.default_rng(self.draw), len(self._train)
@@ -153,12 +160,10 @@ class Cell:
 
     def _fit(self, name: str, *keys: str, share: float = SHARE) -> Record:
         out, keys = self.work / name, (f"views.size={SIZE}", *self._keys, *keys)
-        is_continued, places = out.exists(), ("--test", self._test, "--out", out)
-        output, cost = mte("fit", self._few(share), *keys, *places, "--json")
+        output, cost = fit_anew(out, self._few(share), *keys, "--test", self._test, "--json")
         result = json.loads(output)
         scores = {key: result[key] for key in ("top1", "balanced")}
-        # The cost of a continued run would be that of its last sitting.
-        return scores | {"probe": result["baseline"]["top1"]} | ({} if is_continued else cost)
+        return scores | {"probe": result["baseline"]["top1"]} | cost
 
     def _predict(self, images: Path) -> list[Record]:
         (out := self.work / "predictions.csv").unlink(missing_ok=True)
