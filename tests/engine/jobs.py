@@ -52,6 +52,11 @@ def interrupted(job):
     return patch.object(Stepper, "__call__", step)(job)
 
 
+def smooth(job):
+    """Without ReLU, at whose kink a rounding error can change a gradient by far more."""
+    return patch("torch.nn.ReLU", torch.nn.SiLU)(job)
+
+
 def traced(job):
     """Compiled as any run is, short of generating code. It must not fall back."""
 
@@ -135,7 +140,7 @@ JOBS = {name: pretrain(name) for name in OBJECTIVES} | {
         "backbone.name=swin_tiny_patch4_window7_224",
         "backbone.args={embed_dim: 8, depths: [2, 2], num_heads: [1, 2], window_size: 4}",
     ),
-    "batch norm": pretrain("dino", "backbone.stem=conv", monitored=True),
+    "batch norm": smooth(pretrain("dino", "backbone.stem=conv", monitored=True)),
     "recomputed": pretrain(
         "ibot",
         "train.activation_checkpointing=true",
@@ -156,8 +161,7 @@ JOBS = {name: pretrain(name) for name in OBJECTIVES} | {
     "dinov2 centred": pretrain("dinov2", "objective.balancing=centring"),
     # Wide enough for several buckets, at which DDP cuts a compiled pass.
     "wide": pretrain("dinov2", "objective.hidden_dim=512", "backbone.depth=1"),
-    # Without ReLU, at whose kink a rounding error can change a gradient by far more.
-    "conv moco": patch("torch.nn.ReLU", torch.nn.SiLU)(
+    "conv moco": smooth(
         pretrain("mocov3", "backbone.stem=conv", "backbone.depth=1", monitored=True)
     ),
     "distill": pretrain("distill", f"teacher.weights={TEACHER}", "views.pool=2"),
