@@ -136,19 +136,20 @@ class _Trials:
         reference = name, keys | {"train.device": "cpu"}, folder
         expected = on_main(lambda: self._alone.submit(_train, *reference).result())
         keys["train.precision"] = precision
-        records = _train(name, keys, self._folder / f"{name}-{precision}")
+        records = _train(name, keys, self._run(name, precision))
         tolerance = _TOLERANCES[precision]
         return _agreement(records, expected, tolerance, "float32 on one CPU", precision == "fp16")
 
     def compiled(self, switch: str, changes: dict[str, Any]) -> tuple[bool, str]:
-        keys, out = self._keys | changes, self._folder / switch
+        keys = self._keys | changes
         precision = choose_precision(keys["train.precision"], self._processes.device)
+        out = self._run(switch, precision, compiled=True)
         keys["train.steps"] = 4 * _STEPS if precision == "fp16" else _STEPS
         run = train_recipe(load_recipe("tiny/dino", keys | {switch: True}), out)
         if failures := [line for each in gather_objects(run.compile_failures) for line in each]:
             return False, failures[0]
         records = on_main(lambda: read_records(out / "metrics.jsonl"))
-        plain = _train("dino", keys, self._folder / f"without-{switch}")
+        plain = _train("dino", keys, self._run(switch, precision))
         tolerance, reference = _TOLERANCES[precision], f"the plain step in {precision}"
         return _agreement(records, plain, tolerance, reference, precision == "fp16")
 
@@ -163,11 +164,11 @@ class _Trials:
             received.discard(signal.SIGTERM)
         if finished:
             return False, "the run did not stop when it was signalled"
-        whole = _train("dino", self._keys, self._folder / "dino-fp32")
+        whole = _train("dino", self._keys, self._run("dino"))
         return _agreement(_train("dino", self._keys, run), whole, 1e-4, "the uninterrupted run")
 
     def export(self) -> tuple[bool, str]:
-        run, out = self._folder / "dino-fp32", self._folder / "exported"
+        run, out = self._run("dino"), self._folder / "exported"
         result = on_main(lambda: export_backbone(run, format="timm", out=out))
         return True, f"timm gives the same features, to {result['difference']:.1g} of the largest"
 
@@ -187,6 +188,9 @@ class _Trials:
             f"ViT-S/16 under DINO with MTE, four views and small heads trains on {step_pace:,.1f} "
             f"images a second; the loader gives {loader_pace:,.0f} from 500×375 JPEG files"
         )
+
+    def _run(self, name: str, precision: str = "fp32", compiled: bool = False) -> Path:
+        return self._folder / f"{name}-{precision}-{compiled}"
 
 
 def _train(name: str, keys: dict[str, Any], out: Path) -> Records:
