@@ -105,7 +105,9 @@ class Split:
     def tested(self, places: Indices, seen: Seen) -> Tested:
         """Of the test images at `places`, for models that have `seen` this."""
         if seen not in self._learnt:
-            self._learnt[seen] = self._learnt_by(seen)
+            # The groups may have had other names, or none, when the model learnt their labels.
+            own = self._learnt_by(seen) & ~self.overlapping
+            self._learnt[seen] = np.isin(self.units, self.units[own])
         overlap = self.overlapping[places]
         learnt = self._learnt[seen][places] & ~overlap
         rows = np.flatnonzero(~overlap & ~learnt)

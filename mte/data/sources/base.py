@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -93,6 +94,15 @@ class Source(ABC):
 
     def subset(self, indices: ArrayLike) -> "Source":
         return Subset(self, np.asarray(indices, np.int64))
+
+    @cached_property
+    def first_listings(self) -> Indices:
+        """For each image, the first index at which its file is named."""
+        if not self.is_files:
+            return np.arange(len(self))
+        first: dict[str, int] = {}
+        paths = (os.path.abspath(self.name(index)) for index in range(len(self)))
+        return np.array([first.setdefault(path, i) for i, path in enumerate(paths)], np.int64)
 
     @cached_property
     def given_labels(self) -> Labelling | str:

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -119,4 +120,18 @@ def _minus_one(labelling: Labelling) -> str | None:
     return (
         f"{count:,} images have the label -1, which may be a class or mean that they have none. "
         "If they have none, set data.unlabelled=-1"
+    )
+
+
+def listed_twice(paths: Sequence[str], labels: Sequence[str | None]) -> str | None:
+    if len(set(paths)) == len(paths):
+        return None
+    first: dict[str, str] = {}
+    pairs = ((path, label) for path, label in zip(paths, labels, strict=True) if label)
+    several = {path for path, label in pairs if first.setdefault(path, label) != label}
+    if len(several) < 2:  # one is a slip
+        return None
+    return (
+        f"{len(several):,} images, such as {min(several)}, are listed with several labels, which "
+        "is not supported. Give each image one row and one class"
     )

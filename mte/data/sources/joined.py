@@ -1,5 +1,6 @@
 """Several sources as one."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -8,7 +9,10 @@ from typing import Any
 import numpy as np
 
 from mte.data.sources.base import Source
+from mte.data.sources.classes import AS_WRITTEN, listed_twice
 from mte.data.sources.labelling import Labelling, Refusal
+
+log = logging.getLogger(__name__)
 
 
 class Joined(Source):
@@ -47,11 +51,33 @@ class Joined(Source):
     def group_columns(self) -> dict[str, Labelling]:
         kinds = dict.fromkeys(kind for part in self.parts for kind in part.group_columns)
         return {
-            kind: Labelling.joined(
-                [p.group_columns.get(kind) or Labelling.absent(len(p)) for p in self.parts]
+            kind: self._agreed(
+                Labelling.joined(
+                    [p.group_columns.get(kind) or Labelling.absent(len(p)) for p in self.parts]
+                )
             )
             for kind in kinds
         }
+
+    def _agreed(self, groups: Labelling) -> Labelling:
+        """A file has the group that the longest part gives it.
+
+        A shorter list was likely made from that one, and a spreadsheet rewrites names such as 007.
+        """
+        names, agreed, files = groups.names(), groups.names(), self.first_listings.tolist()
+        decided: dict[int, str | None] = {}
+        for part in sorted(range(len(self.parts)), key=lambda part: -len(self.parts[part])):
+            places = [i for i in range(*self.starts[part : part + 2]) if names[i]]
+            for place in places:
+                agreed[place] = decided.get(files[place], names[place])
+            decided = {files[place]: agreed[place] for place in places} | decided
+        if not (others := [i for i, name in enumerate(names) if name != agreed[i]]):
+            return groups
+        log.info(
+            f"{len(others):,} images have another '{groups.column}' in a second list, such as "
+            f"'{names[others[0]]}' for '{agreed[others[0]]}'. That of the longer list counts."
+        )
+        return Labelling.by_name(agreed, column=groups.column)
 
     @cached_property
     def partial_grouping(self) -> Labelling | str:
@@ -74,7 +100,12 @@ class Joined(Source):
             return reasons[0]
         filled = [Labelling.absent(len(p)) if isinstance(each, str) else each for p, each in pairs]
         remarks = reasons + [each.remark for each in filled if each.remark]
-        return replace(Labelling.joined(filled), remark=remarks[0] if remarks else "")
+        whole = replace(Labelling.joined(filled), remark=remarks[0] if remarks else "")
+        if self.is_files and any(p.columns for p in self.parts) and not self.config.exact_labels:
+            paths = [self.name(index) for index in self.first_listings.tolist()]
+            if doubt := listed_twice(paths, whole.names()):
+                return Refusal(f"{doubt}. {AS_WRITTEN}")
+        return whole
 
     def _identity(self) -> Iterable[bytes]:
         return (part.fingerprint.encode() for part in self.parts)

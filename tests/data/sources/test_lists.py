@@ -136,6 +136,15 @@ def test_images_listed_once_for_each_of_their_labels_are_refused(tmp_path):
         require_labels(source)
 
 
+def test_two_lists_that_disagree_on_labels_are_refused(tmp_path):
+    first = open_list(tmp_path, CLEAN).description
+    (other := tmp_path / "other.csv").write_text(CLEAN, encoding="utf-8")
+    assert len(open_source([first, other]).labels) == 2 * len(open_source(first))
+    other.write_text(CLEAN.replace("chèvre", "dark"), encoding="utf-8")
+    with pytest.raises(UserError, match="listed with several labels"):
+        require_labels(open_source([first, other]))
+
+
 @pytest.mark.parametrize(
     ("header", "values", "is_label"),
     [

@@ -8,7 +8,7 @@ import numpy as np
 
 from mte.data.config import DataConfig
 from mte.data.sources import columns
-from mte.data.sources.classes import AS_WRITTEN
+from mte.data.sources.classes import AS_WRITTEN, listed_twice
 from mte.data.sources.file_source import FileSource, pack_paths
 from mte.data.sources.labelling import Labelling, Refusal, is_blank
 from mte.data.sources.lists.table import ListTable
@@ -52,7 +52,7 @@ def _labels(
     if fault := table.overfull([name, *groups]):
         return Refusal(fault)
     if not config.exact_labels:
-        if doubt := _lost_cell(table, cells) or _listed_twice(table.paths, cells):
+        if doubt := _lost_cell(table, cells) or listed_twice(table.paths, cells):
             return Refusal(f"{doubt}. {AS_WRITTEN}")
         if is_guess and (holds := _other_than_classes(labelling, bool(table.header))):
             return f"the column '{name}' seems to hold {holds}. If not, set data.label_column"
@@ -76,20 +76,6 @@ def _lost_cell(table: ListTable, labels: list[str]) -> str | None:
                 "Give every row all of its cells, even the empty ones"
             )
     return None
-
-
-def _listed_twice(paths: list[str], labels: list[str]) -> str | None:
-    if len(set(paths)) == len(paths):
-        return None
-    first: dict[str, str] = {}
-    pairs = ((path, label) for path, label in zip(paths, labels, strict=True) if label)
-    several = {path for path, label in pairs if first.setdefault(path, label) != label}
-    if len(several) < 2:  # one is a slip
-        return None
-    return (
-        f"{len(several):,} images, such as {min(several)}, are listed with several labels, which "
-        "is not supported. Give each image one row and one class"
-    )
 
 
 def _other_than_classes(labelling: Labelling, has_header: bool) -> str | None:
