@@ -94,6 +94,7 @@ class Network:
         with self.computing():
             for name, tokens in features.by_output.items():
                 if name in self.heads:
+                    # Not getattr: the compiler cannot guard an attribute that is named `global`.
                     predictor = self.predictors[name] if name in self.predictors else None  # noqa: SIM401
                     outputs[name] = self.readout.project(name, tokens, self.heads[name], predictor)
         return {name: at_least_float32(output) for name, output in outputs.items()}

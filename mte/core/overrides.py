@@ -10,7 +10,7 @@ from typing import Any, get_args, get_origin
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import SafeConstructor
 
-from mte.core.config import C, Config, parse_config, section_type
+from mte.core.config import C, Config, flatten, parse_config, section_type
 from mte.core.errors import UserError
 from mte.core.plugins import by_name
 
@@ -70,6 +70,13 @@ def parse_overrides(overrides: Overrides, config_type: type[Config] = Config) ->
 def configure(config_type: type[C], overrides: Overrides) -> C:
     """The defaults of `config_type` with `overrides` applied."""
     return parse_config(config_type, parse_overrides(overrides, config_type))
+
+
+def refuse_keys(given: Mapping[str, Any], remedies: Mapping[str, str], who: str) -> None:
+    """`remedies` names the keys, or whole sections, that `who` settles, and what to do instead."""
+    for key in flatten(given):
+        if remedy := remedies.get(key) or remedies.get(key.partition(".")[0]):
+            raise UserError(f"{who} does not take '{key}'. {remedy}")
 
 
 class _Constructor(SafeConstructor):

@@ -1,6 +1,5 @@
 """The page of `mte fit`: how good its classifier is, where it errs, and what to label next."""
 
-import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -76,7 +75,7 @@ def render_sign_off(
 
 def _distinct(images: Source) -> int:
     """A list that was filled in and handed back names its images a second time."""
-    return len({os.path.abspath(images.name(place)) for place in range(len(images))})
+    return len(np.unique(images.first_listings))
 
 
 def _confusion(answers: Answers) -> Table:

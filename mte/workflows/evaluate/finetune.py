@@ -15,7 +15,8 @@ from mte.core.backbone import Size
 from mte.core.collectives import barrier, gather_objects, process_count, process_index
 from mte.core.config import Operational, flatten, parse_config
 from mte.core.errors import UserError, suggest
-from mte.core.overrides import Overrides, merge, parse_overrides
+from mte.core.overrides import Overrides, merge, parse_overrides, refuse_keys
+from mte.core.readout import GLOBAL
 from mte.data.sources import Source
 from mte.engine.run.folder import read_manifest
 from mte.evaluation.classification import Classification, evaluate_head
@@ -27,9 +28,10 @@ from mte.evaluation.task import EvaluationConfig, Outcome, named_exclusions
 from mte.models.building import build_backbone
 from mte.models.encoder import Encoder
 from mte.models.fitting import RANDOM
+from mte.objectives.supervised import Classifiers
 from mte.recipe.loading import Recipe, load_recipe
 from mte.recipe.stored import Stored, stored_in_run
-from mte.workflows.pretrain.training import train_recipe
+from mte.workflows.pretrain.training import TrainedRun, train_recipe
 
 logger = logging.getLogger(__name__)
 
@@ -75,9 +77,9 @@ def read_finetune_config(overrides: Overrides, out: Path | None) -> FinetuneConf
     own = FinetuneConfig.model_fields.keys() - {"changes"}
     values = {key: value for key, value in changes.items() if key in own}
     changes = {key: value for key, value in changes.items() if key not in own - {"seed", "data"}}
-    for key in flatten(changes).keys() - {"backbone.drop_path"}:
-        if remedy := _SETTLED.get(key) or _SETTLED.get(key.partition(".")[0]):
-            raise UserError(f"Fine-tuning does not take '{key}'. {remedy}")
+    keys = {key: value for key, value in flatten(changes).items() if key != "backbone.drop_path"}
+    refuse_keys(keys, _SETTLED, "Fine-tuning")
+    for key in keys:
         if (section := key.partition(".")[0]) not in Recipe.model_fields:
             raise UserError(
                 f"Unknown key '{key}'. {suggest(section, own | set(Recipe.model_fields))}"
@@ -104,13 +106,19 @@ def finetune(
     if not run.summary["finished"]:
         remedy = "The same command continues it." if out else "Give --out to be able to continue."
         raise Stopped(f"Fine-tuning was stopped, so there is no score. {remedy}")
-    linear = run.learner.student.heads["global"].state_dict()
-    head = Head(LAST, linear["weight"][0].cpu(), linear["bias"][0].cpu())
+    head = trained_head(run)
     tuned = start.replace(backbone=run.encoder.backbone, seen=run.encoder.seen)
     details = {"steps": run.summary["steps"], "batch_size": recipe.train.batch_size}
     details["train_top1"] = _training_score(tuned.to(device), head, source, config)
     excluded = named_exclusions(task.train, readable)
     return evaluate_head(tuned, head, task, config, excluded=excluded, details=details)
+
+
+def trained_head(run: TrainedRun) -> Head:
+    """The global token's, in a run that learnt labels."""
+    parts = run.learner.student.heads[GLOBAL].modules()
+    linear = next(part for part in parts if isinstance(part, Classifiers)).state_dict()
+    return Head(LAST, linear["weight"][0].cpu(), linear["bias"][0].cpu())
 
 
 def _recipe(

@@ -81,7 +81,7 @@ def predict(
 
 def _explain(saved: SavedClassifier, unfamiliar: int, count: int) -> None:
     if not saved.calibrated:
-        logger.info("The probabilities are not calibrated. Those of `mte fit` are.")
+        logger.info("The probabilities are not calibrated, as no training labels were held out.")
     if saved.reference is None:
         logger.info("`unfamiliar` is left empty: this classifier keeps no record to tell it by.")
     elif unfamiliar:

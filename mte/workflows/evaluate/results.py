@@ -115,7 +115,7 @@ def check_folder(
     identity.check(migrations.evaluation(stored, models), f"{folder} holds a different evaluation")
 
 
-def write_csv(path: Path, columns: Mapping[str, Sequence[Any]]) -> None:
+def write_csv(path: Path, columns: Mapping[str, Sequence[Any]], encoding: str = "utf-8") -> None:
     """No cell is a formula to a spreadsheet. Those of `path` still name their files."""
     safe = {name: [_as_text(cell, name) for cell in cells] for name, cells in columns.items()}
     pairs = (zip(safe[name], columns[name], strict=True) for name in columns if name != "path")
@@ -124,7 +124,7 @@ def write_csv(path: Path, columns: Mapping[str, Sequence[Any]]) -> None:
     # A file name that is not UTF-8 keeps its bytes, so that it still names the file.
     with (
         staged(path) as new,
-        new.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file,
+        new.open("w", newline="", encoding=encoding, errors="surrogateescape") as file,
     ):
         writer = csv.writer(file)
         writer.writerow(columns)

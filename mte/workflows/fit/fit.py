@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shlex
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,7 +21,7 @@ from mte.engine.signals import stop_requests
 from mte.evaluation.calibration import HeldOut
 from mte.evaluation.classification import Classification, evaluate_head
 from mte.evaluation.duplicates import Contents
-from mte.evaluation.heads import LAST, Head
+from mte.evaluation.heads import Head
 from mte.evaluation.linear import LinearConfig, evaluate_linear
 from mte.evaluation.splits import NothingToScore, labels_of
 from mte.evaluation.task import Outcome
@@ -30,9 +29,10 @@ from mte.models.encoder import Encoder
 from mte.recipe.loading import Recipe
 from mte.recipe.stored import stored_in_run, stored_preprocessing
 from mte.workflows.evaluate import results
-from mte.workflows.evaluate.finetune import Stopped
-from mte.workflows.evaluate.handover import PAGE, Scored, hand_over
+from mte.workflows.evaluate.finetune import Stopped, trained_head
 from mte.workflows.fit import lessons, rounds, settings
+from mte.workflows.fit.handover import PAGE, Scored, hand_over
+from mte.workflows.fit.label_lists import with_filled_lists
 from mte.workflows.pretrain.checks import warn_of_idle_overrides
 from mte.workflows.pretrain.starting import starting_encoder
 from mte.workflows.pretrain.training import TrainedRun, train_recipe
@@ -55,6 +55,9 @@ def fit(
     warn_of_idle_overrides(recipe)
     processes = start_processes(recipe.train.device)
     images = open_source(recipe.data.train, recipe.data)
+    if joined := with_filled_lists(root, images):
+        recipe = settings.changed(recipe, data={"train": joined})
+        images = open_source(recipe.data.train, recipe.data)
     tests = None if test is None else open_source(test, recipe.data)
     _check_labels(images, tests)
     with rounds.claimed(root):
@@ -94,11 +97,13 @@ class _Fitting:
         """All that can be refused is refused here, before any training."""
         images, labelled, manifest = this.images, this.images.labelled(), read_manifest(this.path)
         is_new = not manifest["identity"]
+        # Each file counts once, or a list that is handed back would change what is measured.
+        distinct = images.subset(np.unique(images.first_listings))
         recipe = settings.FitChooser(recipe, images, processes).decide(recipe.undecided)
         recipe = settings.changed(recipe, data={"framing": recipe.data.framing or "whole"})
         config = LinearConfig(**settings.evaluation_keys(recipe))
         scaling = stored_preprocessing(manifest)
-        public = starting_encoder(recipe, images, None, None, scaling, not is_new).encoder
+        public = starting_encoder(recipe, distinct, None, None, scaling, not is_new).encoder
         public = public.replace(name=str(recipe.backbone.weights)).to(processes.device).eval()
         start, labels = this.earlier_model(public) or public, lessons.labels_in(images).copy()
         held, unheld, tested = _NONE, "", None
@@ -163,7 +168,7 @@ class _Fitting:
             )
         if scores is not None:
             notes.append(f"The baseline is a linear probe on {self.public.name}.")
-        return self._save(final.encoder, _head(final), scores, held_out, notes)
+        return self._save(final.encoder, trained_head(final), scores, held_out, notes)
 
     def _train(self, name: str, start: Encoder, places: Indices, steps: int) -> TrainedRun:
         recipe, images, steps = self.recipe, self.round.images, max(1, steps)
@@ -188,18 +193,24 @@ class _Fitting:
         task.seen = run.encoder.seen
         probe = evaluate_linear(self.public, task, self.config)
         keys: dict[str, Any] = {"excluded": probe.excluded["train"], "details": {}}
-        return [evaluate_head(run.encoder, _head(run), task, self.config, **keys), probe]
+        return [evaluate_head(run.encoder, trained_head(run), task, self.config, **keys), probe]
 
     def _save_public(self, points: float) -> dict[str, Any]:
-        task = self.tested or Classification(self.round.images, None, self.config)
+        task = Classification(self.round.images, None, self.config)
         task.seen = self.public.seen
-        probe = evaluate_linear(self.public, task, self.config)
+        outcome = probe = evaluate_linear(self.public, task, self.config)
+        encoder = self.public.replace(seen=self.public.seen | labels_of(task.train))
+        if self.tested is not None:
+            assert probe.head is not None
+            task = self.tested
+            keys: dict[str, Any] = {"excluded": probe.excluded["train"], "details": {}}
+            task.seen = self.public.seen
+            outcome = evaluate_head(self.public, probe.head, task, self.config, **keys)
         note = (
             f"Training made the model clearly worse, by {-points:.1f} points on the held-out "
             f"labels. So the saved classifier is a linear probe on {self.public.name}."
         )
-        encoder = self.public.replace(seen=self.public.seen | labels_of(task.train))
-        return self._save(encoder, probe.head, (task, [probe, probe]), probe.held_out, [note])
+        return self._save(encoder, probe.head, (task, [outcome, outcome]), probe.held_out, [note])
 
     def _save(
         self,
@@ -215,7 +226,9 @@ class _Fitting:
         if scores is not None:
             task, outcomes = scores
             result = results.summarise("fit", outcomes, task)
-            scored = Scored(result, task, outcomes[0])
+            # The page does not compare the probe with itself.
+            shown = result if is_trained else result | {"baseline": None, "difference": None}
+            scored = Scored(shown, task, outcomes[0])
             on_main(lambda: results.save_scores(root, outcomes, task, result))
         classes = (labelled := images.labelled()) and labelled.classes
         parts: dict[str, Any] = {"head": head, "held_out": held_out, "scored": scored}
@@ -230,15 +243,6 @@ class _Fitting:
         return result | {"label_next": listed and str(listed), "notes": notes}
 
 
-def _head(run: TrainedRun) -> Head:
-    linear = run.learner.student.heads["global"].get_submodule("classifiers").state_dict()
-    return Head(LAST, linear["weight"][0].cpu(), linear["bias"][0].cpu())
-
-
 def _what_next(listed: Path, images: Source) -> str:
-    how = "add those labels to the source and repeat the command"
-    if images.is_files:
-        parts = [part.description for part in getattr(images, "parts", [images])]
-        joined = shlex.quote(",".join(dict.fromkeys([*parts, str(listed)])))
-        how = f"repeat the command with the SOURCE {joined}"
-    return f"Next, label the first fifty or so images of {listed}. Then {how}."
+    how = "" if images.is_files else "add those labels to the source and "
+    return f"Next, label the first fifty or so images of {listed}. Then {how}repeat the command."

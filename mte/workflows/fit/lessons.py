@@ -1,7 +1,6 @@
 """Which labels are held out for the score, and which images a run draws from."""
 
 import logging
-import os
 from contextlib import suppress
 
 import numpy as np
@@ -64,9 +63,9 @@ def _held_out(labelled: Contents, seen: Seen, seed: int) -> Mask:
 def apart_from(images: Source, held: Indices) -> Indices:
     """The images that are not `held`, nor listed again without a label, nor of the same groups."""
     away = np.isin(np.arange(len(images)), held)
-    if images.is_files:
-        paths = [os.path.abspath(images.name(index)) for index in range(len(images))]
-        away |= np.isin(paths, [paths[index] for index in held]) & (labels_in(images) == ABSENT)
+    away |= np.isin(images.first_listings, images.first_listings[held]) & (
+        labels_in(images) == ABSENT
+    )
     if (groups := images.groups) is not None:
         away |= np.isin(groups, groups[held])
     return np.flatnonzero(~away)

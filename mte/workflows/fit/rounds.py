@@ -21,7 +21,8 @@ from mte.engine.run.folder import MANIFEST, RunFolder, read_manifest
 from mte.models.building import resolved_spec
 from mte.models.encoder import Encoder, read_encoder
 from mte.recipe.loading import Recipe, recipe_values
-from mte.workflows.evaluate import classifier, handover, results
+from mte.workflows.evaluate import classifier, results
+from mte.workflows.fit import handover
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +64,7 @@ class Round:
     """The work on one state of the images, their labels and their groups."""
 
     root: Path
+    path: Path
     earlier: list[Path]
     images: Source
     fingerprint: str
@@ -74,17 +76,14 @@ class Round:
         fingerprint = f"{images.fingerprint}-{digest([said])}"
         rounds = on_main(lambda: _begun(root))
         if rounds and read_manifest(rounds[-1])["identity"]["data.train"] == fingerprint:
-            return cls(root, rounds[:-1], images, fingerprint)
+            return cls(root, rounds[-1], rounds[:-1], images, fingerprint)
         if images.labelled() is None and (root / classifier.DESCRIPTION).exists():
             raise UserError(
                 f"{root} holds a classifier, and {images.description} has no labels: "
                 f"{images.partial_labelling}. Give the labels, or choose another --out."
             )
-        return cls(root, rounds, images, fingerprint)
-
-    @property
-    def path(self) -> Path:
-        return self.root / ROUNDS / str(int(self.earlier[-1].name) + 1 if self.earlier else 1)
+        number = int(rounds[-1].name) + 1 if rounds else 1
+        return cls(root, root / ROUNDS / str(number), rounds, images, fingerprint)
 
     def record(self, recipe: Recipe, public: Encoder) -> None:
         """Stores the settings, or refuses others than those that the round began with."""

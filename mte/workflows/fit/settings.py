@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from mte.backbones.sizes import nearest_size
-from mte.core.config import flatten, parse_config
+from mte.core.config import parse_config
 from mte.core.errors import UserError
-from mte.core.overrides import Overrides, merge, parse_overrides
+from mte.core.overrides import Overrides, merge, parse_overrides, refuse_keys
 from mte.data.sources import Source
 from mte.data.sources.labelling import Indices
 from mte.data.views.config import PRESETS
@@ -19,7 +19,7 @@ from mte.recipe.stored import Stored
 from mte.workflows.evaluate.finetune import is_convolutional
 from mte.workflows.fit import symmetry
 from mte.workflows.fit.lessons import LABEL_EPOCHS
-from mte.workflows.pretrain.choices import Chooser
+from mte.workflows.pretrain.choices import Chooser, say_chosen
 
 # Keys that the command itself settles, and what to use instead.
 _SETTLED = {
@@ -39,9 +39,7 @@ _CONVOLUTIONAL = {"optimizer.lr": 5e-4, "optimizer.layer_decay": 1, "views.local
 
 def read_recipe(source: Any, overrides: Overrides, stored: Stored | None = None) -> Recipe:
     given = parse_overrides(overrides, Recipe)
-    for key in flatten(given):
-        if remedy := _SETTLED.get(key) or _SETTLED.get(key.partition(".")[0]):
-            raise UserError(f"`mte fit` does not take '{key}'. {remedy}")
+    refuse_keys(given, _SETTLED, "`mte fit`")
     recipe = load_recipe("fit", merge(given, {"data": {"train": source}}), stored)
     if recipe.backbone.weights is None:
         raise UserError(
@@ -92,14 +90,18 @@ def suited(
     taken = {*recipe.stated, *(f"views.{key}" for key in PRESETS[views.preset])}
     smaller = round(size[0] * _LOCAL_SIDE), round(size[1] * _LOCAL_SIDE)
     chosen: dict[str, Any] = {"views.local_size": nearest_size([encoder.backbone], smaller)}
+    reason = "the second view is cheaper at about two thirds of the size"
     if is_convolutional(encoder):  # at two sizes, BatchNorm's statistics would suit neither
-        chosen = _CONVOLUTIONAL | {"views.local_size": size}
-    local = views.local_size if "views.local_size" in taken else chosen["views.local_size"]
+        chosen, reason = _CONVOLUTIONAL | {"views.local_size": size}, "the network is convolutional"
+    chosen = {key: value for key, value in chosen.items() if key not in taken}
+    for key, value in chosen.items():
+        say_chosen(key, value, reason)
+    local = chosen.get("views.local_size", views.local_size)
     if size[0] != size[1] or local[0] != local[-1]:
         taken.add("views.quarter_turn")
     keys = [key for key in symmetry.KEYS if key not in taken and views.transform is None]
     chosen |= symmetry.harmless_turns(encoder, images, labels, keys, config)
-    return changed(recipe, **parse_overrides({k: v for k, v in chosen.items() if k not in taken}))
+    return changed(recipe, **parse_overrides(chosen))
 
 
 def continuing(recipe: Recipe, first: Path) -> Recipe:

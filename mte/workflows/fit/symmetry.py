@@ -1,7 +1,5 @@
 """Finds the flips and turns that change neither the look of a set nor that of any class."""
 
-import logging
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,8 +9,7 @@ from mte.data.sources.base import spread
 from mte.data.sources.labelling import Indices
 from mte.evaluation.features import ReadingConfig, extract_features
 from mte.models.encoder import Encoder
-
-logger = logging.getLogger(__name__)
+from mte.workflows.pretrain.choices import say_chosen
 
 _IMAGES = 96  # of those with a label, and of the others
 _FEWEST = 16
@@ -43,9 +40,9 @@ def harmless_turns(
     classes, chosen = torch.from_numpy(labels[places][rows.indices]), {}
     for key, change in zip(keys, rows.values.chunk(len(keys), 1), strict=True):
         told = share_told(change, classes)
-        chosen[key] = 0.5 if told < _TOLD else 0.0
+        chosen[key] = 0.5 if told < _TOLD else 0
         reason = f"an image is told from {_MIRRORS[key][0]} {told:.0%} of the time"
-        logger.info("Chose %s=%g, because %s.", key, chosen[key], reason)
+        say_chosen(key, chosen[key], reason)
     return chosen
 
 

@@ -45,6 +45,11 @@ def decide(recipe: Recipe, source: Source, processes: Processes) -> Recipe:
     return Chooser(recipe, source, processes).decide(recipe.undecided)
 
 
+def say_chosen(key: str, value: object, reason: str) -> None:
+    shown = ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+    logger.info("Chose %s=%s, because %s.", key, "null" if shown is None else shown, reason)
+
+
 def _side(size: Size) -> int:
     """Of a square with that area."""
     return round(math.sqrt(math.prod(size)))
@@ -61,8 +66,7 @@ class Chooser:
     def decide(self, keys: Iterable[str]) -> Recipe:
         for key in keys:
             value, reason = getattr(self, key.replace(".", "_"))()
-            shown = ",".join(map(str, value)) if isinstance(value, list) else value
-            logger.info("Chose %s=%s, because %s.", key, "null" if shown is None else shown, reason)
+            say_chosen(key, value, reason)
             self.recipe = self.recipe.deciding(key, value)
         return self.recipe
 

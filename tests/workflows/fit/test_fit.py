@@ -2,15 +2,22 @@
 
 import csv
 import json
+import re
+import shutil
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import mte
 from mte.core.errors import UserError
 from mte.data.loader import TrainLoader
+from mte.data.sources import open_source
+from mte.evaluation.duplicates import Contents
+from mte.evaluation.splits import Split, labels_of
 from mte.workflows.evaluate.finetune import Stopped
 from tests.workflows.pictures import write_classes
 
@@ -56,7 +63,8 @@ def shown(monkeypatch):
     def noting(self, start, stop):
         names = [self.source.name(index) for index in range(len(self.source))]
         labels = self.source.label_names() or [None] * len(names)
-        runs.append({Path(*Path(n).parts[-3:]): x for n, x in zip(names, labels, strict=True)})
+        pairs = sorted(zip(names, labels, strict=True), key=lambda pair: bool(pair[1]))
+        runs.append({Path(*Path(name).parts[-3:]): label for name, label in pairs})
         return batches(self, start, stop)
 
     monkeypatch.setattr(TrainLoader, "batches", noting)
@@ -156,6 +164,12 @@ def test_the_starting_weights_are_saved_when_training_ruins_them(
     answers = mte.predict(tmp_path / "out", images)
     assert answers["prediction"] == [Path(path).parent.name for path in answers["path"]]
 
+    test = write_colours(tmp_path / "test", {"red": 3, "green": 3, "blue": 3})
+    (test / "blue").rename(test / "another")
+    fit(images, {"optimizer.lr": 0}, out=tmp_path / "tested", test=test)
+    assert mte.predict(tmp_path / "tested", images) == answers
+    assert "+0.00 points" not in (tmp_path / "tested/report.html").read_text(encoding="utf-8")
+
 
 def test_a_class_with_one_label_is_taught_and_one_label_each_gives_no_score(fit, listing, shown):
     assert fit(listing(6, counts={"c": 1}))["per_class"]["c"] is None
@@ -187,3 +201,74 @@ def test_a_convolutional_network_with_mte_continues_without_its_keys(fit, listin
     keys = {"backbone.weights": "resnet", "views.size": 64, "train.steps": 2, "mte.enabled": True}
     result = fit(listing(3), keys | {"train.batch_size": 4})
     assert mte.fit("list.csv", out="out")["per_class"] == result["per_class"]
+
+
+def fill(path, count, label="label", image="path", changes=lambda row: {}):
+    """As a spreadsheet saves it."""
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        records = list(csv.DictReader(file))
+    for record in records[:count]:
+        record[label] = Path(record[image]).parent.name
+    with open(path, "w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.DictWriter(file, records[0], delimiter=";")
+        writer.writeheader()
+        writer.writerows(record | changes(record) for record in records)
+
+
+def test_the_same_command_reads_every_list_that_was_filled_in(fit, listing, shown):
+    source = listing(0)
+    fill(fit(source)["label_next"], 15)
+    fill(fit(source)["label_next"], 12)
+    assert Path(fit(source)["label_next"]).name == "label_next_3.csv"
+    assert [sum(map(bool, run.values())) for run in shown[::2]] == [0, 15, 27]
+
+    shutil.rmtree("out/rounds/1")
+    fit(source)
+    assert sorted(path.name for path in Path("out/rounds").iterdir()) == ["2", "3"]
+
+
+def test_a_list_is_written_so_that_the_keys_of_the_source_read_it(fit, listing):
+    listing(3)
+    Path("images").rename("Röntgen, 2")
+    text = re.sub(r"images(/.*png)", r'"Röntgen, 2\1"', Path("list.csv").read_text())
+    Path("list.csv").write_text(text.replace("path,label", "file,finding"), "cp1252")
+    keys = {"data": {"encoding": "cp1252", "image_column": "file", "label_column": "finding"}}
+    fill(fit("list.csv", keys)["label_next"], 12, "finding", "file")
+    result = fit("list.csv", keys)
+    assert result["n_test"] + result["n_train"] == 21
+
+
+def test_a_blank_list_that_is_part_of_the_source_is_not_replaced(fit, listing):
+    listed = Path(fit(listing(3))["label_next"])
+    before = listed.read_bytes()
+    assert Path(fit(f"list.csv,{listed}")["label_next"]) != listed
+    assert listed.read_bytes() == before
+
+
+def test_patients_stay_apart_when_a_spreadsheet_has_rewritten_their_names(fit, listing, shown):
+    source = listing(2, patients=True)
+    listed = fit(source)["label_next"]
+    fill(listed, 40, changes=lambda row: {"patient": row["patient"] + ".0E+0"})
+    result = fit(source)
+    assert set(result["per_group"]) <= {f"p{number}" for number in range(10)}
+    assert patients(scored()).isdisjoint(patients(shown[-2]))
+
+
+def test_patients_that_are_named_only_later_are_not_scored_if_they_were_learnt(listing):
+    seen = labels_of(open_source(listing(2)).labelled())  # a third of p0 and of p1
+    images = Contents(open_source(listing(30, patients=True)))
+    tested = Split(images, images, images.source.labels).tested(np.arange(90), seen)
+    assert set(tested.groups) == {f"p{number}" for number in range(2, 10)}
+
+
+def test_sixteen_bit_images_keep_their_range_when_a_list_comes_back(fit, tmp_path):
+    random = np.random.default_rng(0)
+    for number in range(300):
+        (folder := tmp_path / "deep" / CLASSES[number % 3]).mkdir(parents=True, exist_ok=True)
+        values = random.integers(0, 1000 + 10 * number, (16, 16), np.uint16)
+        Image.fromarray(values).save(folder / f"{number}.png")
+    (source := tmp_path / "deep.csv").write_text("\n".join(map(str, tmp_path.glob("deep/*/*"))))
+    fill(fit(source, out=(out := tmp_path / "out"))["label_next"], 24)
+    fit(source, out=out)
+    start = json.loads((out / "rounds/2/first/run.json").read_text())["identity"]
+    assert mte.load_backbone(out / "rounds/1/first").digest() in start["backbone.weights"]

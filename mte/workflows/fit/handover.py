@@ -1,11 +1,8 @@
 """What `mte fit` leaves in its folder: the classifier, the images to label next, and the page."""
 
-import csv
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +22,12 @@ from mte.evaluation.task import Outcome, Task
 from mte.models.encoder import Encoder
 from mte.report.sign_off import Answers, render_sign_off
 from mte.workflows.evaluate import classifier
-from mte.workflows.evaluate.results import write_csv
+from mte.workflows.fit.label_lists import LABEL_NEXT, write_list
+from mte.workflows.fit.lessons import labels_in
 
 logger = logging.getLogger(__name__)
 
-PAGE, LABEL_NEXT = "report.html", "label_next.csv"
+PAGE = "report.html"
 FILES: tuple[str, ...] = (*classifier.FILES, PAGE, LABEL_NEXT)
 _SAMPLE, _LISTED = 5000, 200
 
@@ -54,8 +52,7 @@ def hand_over(
     notes: Sequence[str] = (),
 ) -> Path | None:
     """Returns the list of images to label, unless none is left. All processes call it."""
-    labelling = images.partial_labelling
-    labels = np.full(len(images), -1) if isinstance(labelling, str) else labelling.labels
+    labels = labels_in(images)
     places = _sample(labels)
     contents, model = Contents(images.subset(places)), ProbeFeatures(encoder.backbone)
     logger.info(f"Comparing {len(places):,} images with each other.")
@@ -73,7 +70,7 @@ def hand_over(
             classifier.SavedClassifier.of(encoder, head, classes, reference, held_out).save(folder)
         known = int((labels[distinct] >= 0).sum())
         wanted = distinct[known:][most_useful(features[known:], features[:known], _LISTED)]
-        listed = _write_list(folder, images, wanted)
+        listed = write_list(folder, images, wanted)
         answers = _answers(scored, held_out) if scored else None
         page = render_sign_off(images, encoder, answers, wanted.tolist(), listed.name, notes)
         with staged(folder / PAGE) as new:
@@ -105,28 +102,3 @@ def _answers(scored: Scored, held_out: HeldOut | None) -> Answers:
         logits.softmax(1).amax(1).numpy(),
         len(held_out[1]) if held_out else 0,
     )
-
-
-def _write_list(folder: Path, images: Source, places: Indices) -> Path:
-    """Filled in, it is a SOURCE wherever it is saved, and its images keep their groups."""
-    paths = [images.name(place) for place in places.tolist()]
-    paths = [str(Path(path).absolute()) if os.path.isfile(path) else path for path in paths]
-    columns = {"path": paths, "label": [""] * len(places)}
-    for groups in images.group_columns.values():
-        if not groups.column.startswith("DICOM"):  # those are read from the files again
-            columns[groups.column] = [name or "" for name in groups.subset(places).names()]
-    names = (f"label_next_{number}.csv" if number > 1 else LABEL_NEXT for number in count(1))
-    path = next(folder / name for name in names if _holds_no_work(folder / name, list(columns)))
-    if path.name != LABEL_NEXT:
-        logger.info(f"{folder / LABEL_NEXT} has been edited, so the new list is {path.name}.")
-    write_csv(path, columns)
-    return path
-
-
-def _holds_no_work(path: Path, header: list[str]) -> bool:
-    try:
-        with path.open(newline="", encoding="utf-8", errors="replace") as file:
-            first, *rows = csv.reader(file)
-    except (OSError, ValueError, csv.Error):
-        return not os.path.lexists(path)
-    return first == header and all(len(row) == len(header) and not row[1] for row in rows)

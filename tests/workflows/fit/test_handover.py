@@ -14,15 +14,15 @@ from mte.data.sources import open_source
 from mte.evaluation.classification import Classification
 from mte.evaluation.features import ReadingConfig
 from mte.evaluation.linear import LinearConfig, evaluate_linear
-from mte.workflows.evaluate.handover import Scored, hand_over
 from mte.workflows.evaluate.results import summarise
+from mte.workflows.fit.handover import Scored, hand_over
 from tests.workflows.pictures import write_classes
 
 CLASSES = ("<script>alert(1)", "=$x^$ and a long name", "{{ 6*7 }} 猫")
 
 
 def rows(path):
-    with open(path, encoding="utf-8", newline="") as file:
+    with open(path, encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file))
 
 
