@@ -1,4 +1,4 @@
-# What `mte fit` runs. It also chooses views.local_size, the flips and the turns.
+# What `mte fit` runs. It also chooses the small view's size and colours, the flips and the turns.
 objective: {name: semisupervised, hidden_dim: 1024, temperature: 0.2}
 backbone: {weights: "hf:facebook/dinov2-small"}
 mte: {enabled: false}

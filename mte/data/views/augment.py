@@ -26,6 +26,7 @@ class Augmenter:
         self, views: ViewsConfig, preprocessing: Preprocessing, seed: int, device: torch.device
     ) -> None:
         self.views, self.preprocessing, self.seed, self.device = views, preprocessing, seed, device
+        self.local_views = views.model_copy(update=views.local_colours)
 
     def __call__(
         self,
@@ -70,7 +71,8 @@ class Augmenter:
 
     def _colours(self, draws: Draws, roles: np.ndarray, local: bool) -> Plan:
         """Which changes it holds depends on the settings alone, and never on the draws."""
-        views, preprocessing, plan = self.views, self.preprocessing, Plan()
+        views = self.local_views if local else self.views
+        preprocessing, plan = self.preprocessing, Plan()
         jitters, greys, blurs, solarizes, sigmas = draws[:, :5].T
         if views.jitter:
             strength, neutral = np.array(views.jitter_strength), np.array([1, 1, 1, 0])

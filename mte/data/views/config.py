@@ -77,6 +77,9 @@ Area = Annotated[float, Field(gt=0, le=1)]
 Scale = Annotated[tuple[Area, Area], CommaSeparated, AfterValidator(_ordered)]
 Bounds = Annotated[tuple[PositiveFloat, PositiveFloat], CommaSeparated, AfterValidator(_ordered)]
 HueShift = Annotated[float, Field(ge=0, le=0.5)]
+Jitter = Annotated[  # brightness, contrast, saturation, hue
+    tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat, HueShift], CommaSeparated
+]
 
 
 class ViewsConfig(Config):
@@ -97,10 +100,10 @@ class ViewsConfig(Config):
     vertical_flip: Share = 0.0
     quarter_turn: Share = 0.0
     jitter: Share = 0.8
-    jitter_strength: Annotated[  # brightness, contrast, saturation, hue
-        tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat, HueShift], CommaSeparated
-    ] = (0.4, 0.4, 0.2, 0.1)
+    jitter_strength: Jitter = (0.4, 0.4, 0.2, 0.1)
     grey: Share = 0.2
+    local_jitter_strength: Jitter | None = None  # None: as for the global views
+    local_grey: Share | None = None  # likewise
     blur: Annotated[tuple[Share, ...], CommaSeparated, AfterValidator(_one_or_three)] = (
         1.0,
         0.1,
@@ -125,6 +128,12 @@ class ViewsConfig(Config):
     @property
     def mixes(self) -> bool:
         return bool(self.cutmix or self.mixup)
+
+    @property
+    def local_colours(self) -> dict[str, Any]:
+        """The keys in which the local views' colours differ, by the global views' names."""
+        own = {"jitter_strength": self.local_jitter_strength, "grey": self.local_grey}
+        return {key: value for key, value in own.items() if value is not None}
 
     @model_validator(mode="before")
     @classmethod

@@ -35,6 +35,8 @@ _BATCH = {"a CPU": 32, "a GPU": 64}
 _STEPS = {"a CPU": (600, 3000), "a GPU": (1500, 20_000)}  # with a few labels, and the most
 _LOCAL_SIDE = 2 / 3
 _CONVOLUTIONAL = {"optimizer.lr": 5e-4, "optimizer.layer_decay": 1, "views.local_scale": (0.5, 1)}
+# With mild changes, SimCLR matches views by their colour alone, and guesses then spread along it.
+_COLOURFUL = {"views.local_jitter_strength": (0.6, 0.6, 0.3, 0.15), "views.local_grey": 0.3}
 
 
 def read_recipe(source: Any, overrides: Overrides, stored: Stored | None = None) -> Recipe:
@@ -89,13 +91,19 @@ def suited(
     views, size = recipe.views, recipe.views.image_size
     taken = {*recipe.stated, *(f"views.{key}" for key in PRESETS[views.preset])}
     smaller = round(size[0] * _LOCAL_SIDE), round(size[1] * _LOCAL_SIDE)
-    chosen: dict[str, Any] = {"views.local_size": nearest_size([encoder.backbone], smaller)}
-    reason = "the second view is cheaper at about two thirds of the size"
+    reasons: dict[str, dict[str, Any]] = {}
     if is_convolutional(encoder):  # at two sizes, BatchNorm's statistics would suit neither
-        chosen, reason = _CONVOLUTIONAL | {"views.local_size": size}, "the network is convolutional"
-    chosen = {key: value for key, value in chosen.items() if key not in taken}
-    for key, value in chosen.items():
-        say_chosen(key, value, reason)
+        reasons["the network is convolutional"] = _CONVOLUTIONAL | {"views.local_size": size}
+    else:
+        local_size = nearest_size([encoder.backbone], smaller)
+        reasons["a smaller second view is cheaper"] = {"views.local_size": local_size}
+    if views.preset == "natural":
+        reasons["stain and lighting should not decide a class"] = _COLOURFUL
+    chosen = {}
+    for reason, values in reasons.items():
+        for key in (key for key in values if key not in taken):
+            say_chosen(key, values[key], reason)
+            chosen[key] = values[key]
     local = chosen.get("views.local_size", views.local_size)
     if size[0] != size[1] or local[0] != local[-1]:
         taken.add("views.quarter_turn")
@@ -115,8 +123,9 @@ def continuing(recipe: Recipe, first: Path) -> Recipe:
 
 
 def without_labels(recipe: Recipe) -> Recipe:
-    """SimCLR alone, on two views of the whole size."""
+    """SimCLR alone, on two views of the whole size that vary as much as the small one."""
     kept = {key: recipe.objective[key] for key in SimclrConfig.model_fields}
     scale = min(recipe.views.local_scale[0], recipe.views.global_scale[0]), 1.0
-    recipe = changed(recipe, views={"global_count": 2, "local_count": 0, "global_scale": scale})
+    views = {"global_count": 2, "local_count": 0, "global_scale": scale}
+    recipe = changed(recipe, views=views | recipe.views.local_colours)
     return recipe.model_copy(update={"objective": {"name": "simclr", **kept}})

@@ -78,6 +78,8 @@ def warn_of_idle_overrides(recipe: Recipe) -> None:
     name = recipe.optimizer.name
     unread = set().union(*_READ_BY_OPTIMIZER.values()) - _READ_BY_OPTIMIZER[name]
     idle[f"The optimiser is {name}"] = {f"optimizer.{key}" for key in unread}
+    if not recipe.views.local_count:
+        idle["There are no local views"] = {"views.local_jitter_strength", "views.local_grey"}
     if recipe.views.transform is not None:
         keys = ["global_scale"] if recipe.views.local_count else _REPLACED_BY_A_TRANSFORM
         idle["views.transform makes the views"] = {f"views.{key}" for key in keys}

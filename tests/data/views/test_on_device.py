@@ -102,3 +102,15 @@ def test_ten_crops_take_few_calls_outside_the_regions(monkeypatch):
     with Counting():
         next(stream)
     assert 0 < len(calls) <= 30
+
+
+def test_local_views_may_have_colours_of_their_own():
+    def first(**keys):
+        return batches(TINY, {"local_count": 2, "local_size": 4} | keys, (0, 1))[0][:2]
+
+    strong = {"jitter_strength": "0.8,0.8,0.5,0.3", "grey": 0.9}
+    plain, both = first(), first(**strong)
+    own = first(**{f"local_{key}": value for key, value in strong.items()})
+    assert torch.equal(own[0], plain[0])
+    assert torch.equal(own[1], both[1])
+    assert not torch.equal(own[1], plain[1])
