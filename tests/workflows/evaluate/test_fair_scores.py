@@ -112,7 +112,7 @@ def test_learnt_images_leave_the_score_under_any_name(supervised, sites, tmp_pat
         image.save(mixed / f"12_{number}.png", "JPEG", quality=95)
     encoder = mte.load_backbone(supervised, image_size=32)
     result = mte.evaluate("knn", encoder, train=mixed / "list.csv")
-    assert (result["learnt"], result["n_test"]) == (3, 29)
+    assert (result["learnt"], result["n_test"]) == (4, 28)  # the fourth is of the same site
     fresh = mte.evaluate("knn", f"random:{supervised}", train=sites[0])
     assert (fresh["learnt"], fresh["holds_for"]) == (0, "new groups")
 
