@@ -192,8 +192,12 @@ class _Fitting:
     def _compare(self, run: TrainedRun, task: Classification) -> list[Outcome]:
         task.seen = run.encoder.seen
         probe = evaluate_linear(self.public, task, self.config)
-        keys: dict[str, Any] = {"excluded": probe.excluded["train"], "details": {}}
-        return [evaluate_head(run.encoder, trained_head(run), task, self.config, **keys), probe]
+        return [self._score(run.encoder, trained_head(run), task, probe), probe]
+
+    def _score(self, encoder: Encoder, head: Head, task: Classification, probe: Outcome) -> Outcome:
+        """The `probe` has found which training images are unreadable."""
+        excluded = probe.excluded["train"]
+        return evaluate_head(encoder, head, task, self.config, excluded=excluded, details={})
 
     def _save_public(self, points: float) -> dict[str, Any]:
         task = Classification(self.round.images, None, self.config)
@@ -203,9 +207,8 @@ class _Fitting:
         if self.tested is not None:
             assert probe.head is not None
             task = self.tested
-            keys: dict[str, Any] = {"excluded": probe.excluded["train"], "details": {}}
             task.seen = self.public.seen
-            outcome = evaluate_head(self.public, probe.head, task, self.config, **keys)
+            outcome = self._score(self.public, probe.head, task, probe)
         note = (
             f"Training made the model clearly worse, by {-points:.1f} points on the held-out "
             f"labels. So the saved classifier is a linear probe on {self.public.name}."

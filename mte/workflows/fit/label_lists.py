@@ -6,6 +6,7 @@ import os
 from itertools import count
 from pathlib import Path
 
+from mte.data.config import DataConfig
 from mte.data.sources import Source, open_source
 from mte.data.sources.labelling import Indices, Refusal
 from mte.workflows.evaluate.results import write_csv
@@ -40,20 +41,20 @@ def write_list(folder: Path, images: Source, places: Indices) -> Path:
 def with_filled_lists(folder: Path, images: Source) -> tuple[str, ...] | None:
     """The SOURCE with those of the folder's lists that label any of its unlabelled images."""
     lists = sorted(folder.glob("label_next*.csv")) if images.is_files else []
-    filled = [path for path in lists if _adds_labels(path, images)]
+    if not (edited := [path for path in lists if not _holds_no_work(path)]):
+        return None
+    unlabelled = _files(images) - _files(images.labelled())
+    filled = [path for path in edited if _labels_any(path, unlabelled, images.config)]
     for path in filled:
         logger.info(f"Reading the labels in {path} too.")
     return (*_parts(images), *map(str, filled)) if filled else None
 
 
-def _adds_labels(path: Path, images: Source) -> bool:
-    if _holds_no_work(path):
-        return False
-    listed = open_source(str(path), images.config.model_copy(update={"cache_mb": 0}))
+def _labels_any(path: Path, files: set[str], config: DataConfig) -> bool:
+    listed = open_source(str(path), config.model_copy(update={"cache_mb": 0}))
     if isinstance(listed.partial_labelling, Refusal):  # so that the user hears why
         return True
-    wanted = _files(images) - _files(images.labelled())
-    return not wanted.isdisjoint(_files(listed.labelled()))
+    return not files.isdisjoint(_files(listed.labelled()))
 
 
 def _files(images: Source | None) -> set[str]:
