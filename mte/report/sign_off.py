@@ -60,8 +60,8 @@ def render_sign_off(
     return render(
         "sign_off.html",
         images=images,
-        count=_distinct(images),
-        labelled=_distinct(labelled) if (labelled := images.labelled()) else 0,
+        count=len(images.each_file_once()),
+        labelled=len(labelled.each_file_once()) if (labelled := images.labelled()) else 0,
         size=encoder.preprocessing.image_size,
         picture_of=partial(read_picture, encoder.preprocessing),
         answers=answers,
@@ -71,11 +71,6 @@ def render_sign_off(
         notes=notes,
         **values,
     )
-
-
-def _distinct(images: Source) -> int:
-    """A list that was filled in and handed back names its images a second time."""
-    return len(np.unique(images.first_listings))
 
 
 def _confusion(answers: Answers) -> Table:

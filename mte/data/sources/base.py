@@ -104,6 +104,10 @@ class Source(ABC):
         paths = (os.path.abspath(self.name(index)) for index in range(len(self)))
         return np.array([first.setdefault(path, i) for i, path in enumerate(paths)], np.int64)
 
+    def each_file_once(self) -> "Source":
+        """A list that was filled in and handed back names its images a second time."""
+        return self.subset(np.unique(self.first_listings))
+
     @cached_property
     def given_labels(self) -> Labelling | str:
         """As they are written, or the reason why there are none. Whatever opens it may set them."""
@@ -172,6 +176,11 @@ class Source(ABC):
             kind = group_key(each.column)
             found[each.column if kind in found else kind] = each.without(is_blank)
         return found
+
+    @property
+    def written_groups(self) -> dict[str, Labelling]:
+        """Those columns before any disagreement between lists is settled."""
+        return self.group_columns
 
     def _group_columns(self) -> Sequence[Labelling]:
         """`given_groups`, and DICOM's PatientID if a sample of the images shows any."""
@@ -265,7 +274,7 @@ class Source(ABC):
         """Groups that were found and not named decide nothing in training."""
         if not self.config.named_groups or isinstance(self.partial_grouping, str):
             return ()
-        return next(iter(self.group_columns.values())).identity()
+        return next(iter(self.written_groups.values())).identity()
 
     def probes(self) -> Iterable[tuple[int | None, bytes]]:
         """Samples of the contents, each with its image's index if it is of one image."""

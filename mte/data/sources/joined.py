@@ -49,12 +49,14 @@ class Joined(Source):
 
     @cached_property
     def group_columns(self) -> dict[str, Labelling]:
+        return {kind: self._agreed(groups) for kind, groups in self.written_groups.items()}
+
+    @cached_property
+    def written_groups(self) -> dict[str, Labelling]:
         kinds = dict.fromkeys(kind for part in self.parts for kind in part.group_columns)
         return {
-            kind: self._agreed(
-                Labelling.joined(
-                    [p.group_columns.get(kind) or Labelling.absent(len(p)) for p in self.parts]
-                )
+            kind: Labelling.joined(
+                [p.group_columns.get(kind) or Labelling.absent(len(p)) for p in self.parts]
             )
             for kind in kinds
         }
@@ -64,6 +66,8 @@ class Joined(Source):
 
         A shorter list was likely made from that one, and a spreadsheet rewrites names such as 007.
         """
+        if (self.first_listings == np.arange(len(self))).all():
+            return groups
         names, agreed, files = groups.names(), groups.names(), self.first_listings.tolist()
         decided: dict[int, str | None] = {}
         for part in sorted(range(len(self.parts)), key=lambda part: -len(self.parts[part])):

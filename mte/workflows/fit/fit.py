@@ -97,12 +97,11 @@ class _Fitting:
         """All that can be refused is refused here, before any training."""
         images, labelled, manifest = this.images, this.images.labelled(), read_manifest(this.path)
         is_new = not manifest["identity"]
-        # Each file counts once, or a list that is handed back would change what is measured.
-        distinct = images.subset(np.unique(images.first_listings))
         recipe = settings.FitChooser(recipe, images, processes).decide(recipe.undecided)
         recipe = settings.changed(recipe, data={"framing": recipe.data.framing or "whole"})
         config = LinearConfig(**settings.evaluation_keys(recipe))
         scaling = stored_preprocessing(manifest)
+        distinct = images.each_file_once()  # so that a later round measures the same scaling
         public = starting_encoder(recipe, distinct, None, None, scaling, not is_new).encoder
         public = public.replace(name=str(recipe.backbone.weights)).to(processes.device).eval()
         start, labels = this.earlier_model(public) or public, lessons.labels_in(images).copy()

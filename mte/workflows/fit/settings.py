@@ -1,6 +1,7 @@
 """The recipe of `mte fit`: the keys that it takes, what it chooses, and each run's share."""
 
 import math
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from mte.core.errors import UserError
 from mte.core.overrides import Overrides, merge, parse_overrides, refuse_keys
 from mte.data.sources import Source
 from mte.data.sources.labelling import Indices
+from mte.data.survey import Survey
 from mte.data.views.config import PRESETS
 from mte.evaluation.task import EvaluationConfig
 from mte.models.encoder import Encoder
@@ -66,6 +68,11 @@ def changed(recipe: Recipe, **sections: dict[str, Any]) -> Recipe:
 
 
 class FitChooser(Chooser):
+    @cached_property
+    def survey(self) -> Survey:
+        """The same in a later round, which could not build on a model of another size."""
+        return Survey.of(self.source.each_file_once())
+
     def train_batch_size(self) -> tuple[int, str]:
         count = self.processes.count
         return max(2, _BATCH[self.device] // count) * count, f"it suits {self.device}"

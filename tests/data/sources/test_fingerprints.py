@@ -42,3 +42,11 @@ def test_a_fingerprint_stays_as_it_was_stored(tmp_path, fingerprint):
     assert open_source(spec, DataConfig(exact_labels=True)).fingerprint == fingerprint
     by_default = open_source(spec)
     assert by_default.reinterpreted == (by_default.fingerprint != fingerprint)
+
+
+def test_lists_that_disagree_on_a_group_keep_their_stored_fingerprint(tmp_path):
+    longer = listed(tmp_path, "path,ward\na.pgm,007\nb.pgm,w8\n")
+    (shorter := tmp_path / "m.csv").write_text("path,ward\na.pgm,w7\n")
+    source = open_source((str(longer), str(shorter)), DataConfig(group_column="ward"))
+    assert source.spelled_groups() == ["007", "w8", "007"]
+    assert source.fingerprint == "3-37aee02c9873adbc"

@@ -16,9 +16,11 @@ import mte
 from mte.core.errors import UserError
 from mte.data.loader import TrainLoader
 from mte.data.sources import open_source
+from mte.engine.parallel.launch import start_processes
 from mte.evaluation.duplicates import Contents
 from mte.evaluation.splits import Split, labels_of
 from mte.workflows.evaluate.finetune import Stopped
+from mte.workflows.fit.settings import FitChooser, read_recipe
 from tests.workflows.pictures import write_classes
 
 pytestmark = pytest.mark.slow
@@ -272,3 +274,14 @@ def test_sixteen_bit_images_keep_their_range_when_a_list_comes_back(fit, tmp_pat
     fit(source, out=out)
     start = json.loads((out / "rounds/2/first/run.json").read_text())["identity"]
     assert mte.load_backbone(out / "rounds/1/first").digest() in start["backbone.weights"]
+
+
+def test_a_list_that_comes_back_does_not_change_the_size(model, tmp_path):
+    for name, side in (("a", 96), ("b", 96), ("c", 112)):
+        Image.new("L", (side, side)).save(tmp_path / f"{name}.png")
+    (listed := tmp_path / "list.csv").write_text("path\na.png\nb.png\nc.png")
+    (again := tmp_path / "again.csv").write_text("path\nc.png")
+    sources = (str(listed), str(again), str(again))
+    recipe = read_recipe(sources, {"backbone.weights": str(model)})
+    chooser = FitChooser(recipe, open_source(sources), start_processes("cpu"))
+    assert chooser.views_size()[0] == 96
