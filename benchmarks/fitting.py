@@ -14,6 +14,7 @@ import re
 import shutil
 import subprocess
 import sys
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
@@ -92,12 +93,12 @@ class Cell:
     def first_labels(self) -> Record:
         """A probe on the adapted model, from the start of its list and from random images."""
         out, keys = self.work / "unlabelled", (f"views.size={SIZE}", *self._keys)
-        _, cost = fit_anew(out, self._keeping("none", []), *keys)
+        _, cost = fit_anew(out, self._keeping([]), *keys)
         listed = (row["path"] for row in read_csv(out / "label_next.csv")[:CHOSEN])
         choices = [[int(re.findall(r"\.parquet#(\d+)", path)[0]) for path in listed]]
         random, count = np.random.default_rng(self.draw), len(self._train)
         choices += [random.permutation(count)[:CHOSEN].tolist() for _ in range(RANDOM_DRAWS)]
-        sources = (self._keeping(f"fifty{number}", rows) for number, rows in enumerate(choices))
+        sources = map(self._keeping, choices)
         chosen, *others = (self._evaluate("linear", out, each)[0]["top1"] for each in sources)
         return {"top1": chosen, "random": mean(others)} | cost
 
@@ -113,6 +114,7 @@ class Cell:
         if not (teacher / "backbone").is_dir():
             self._fit("fit")
         keys = f"data.train={self._few()}", f"teacher.weights={teacher}", *self._keys
+        shutil.rmtree(student, ignore_errors=True)
         _, cost = mte("pretrain", "distill", *keys, "monitor.use_train=false", "--out", student)
         record = self._fit("small", f"backbone.weights={student}")
         return record | {"minutes": record["minutes"] + cost["minutes"]}
@@ -139,10 +141,11 @@ class Cell:
         labels, random = np.array(self._train["label"]), np.random.default_rng(self.draw)
         classes = (random.permutation(np.flatnonzero(labels == each)) for each in np.unique(labels))
         kept = [row for rows in classes for row in rows[: max(1, round(share * len(rows)))]]
-        return self._keeping(f"share{share}", kept)
+        return self._keeping(kept)
 
-    def _keeping(self, name: str, rows: list[int]) -> Path:
+    def _keeping(self, rows: list[int]) -> Path:
         """All the training images, with the labels of these alone."""
+        name = f"labels_{len(rows)}_{zlib.crc32(str(sorted(map(int, rows))).encode()):08x}"
         if not (path := self.work / f"{name}.parquet").exists():
             table, kept = self._train, set(rows)
             labels = [
