@@ -109,7 +109,7 @@ class Cell:
         return self._fit("resnet", f"backbone.weights={RESNET}")
 
     def resnet_distilled(self) -> Record:
-        """The guide's way to a small model. Its minutes leave out the teacher's."""
+        """Its `probe` is the guide's small model. Its minutes leave out the teacher's."""
         teacher, student = self.work / "fit/rounds/1/first", self.work / "distilled"
         if not (teacher / "backbone").is_dir():
             self._fit("fit")
