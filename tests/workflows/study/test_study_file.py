@@ -7,7 +7,7 @@ from mte import UserError
 from mte.workflows.study.file import read_study
 from mte.workflows.study.summary import paired
 
-SHIPPED = sorted((Path(__file__).parents[3] / "studies").glob("*.yaml"))
+SHIPPED = sorted((Path(__file__).parents[3] / "studies").glob("[!_]*.yaml"))
 FINAL_SEEDS = (0, 1, 2)
 PLAIN = "recipe: tiny/dino\narms:\n  a:\n  b: {mte.enabled: false}\n"
 

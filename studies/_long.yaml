@@ -1,0 +1,12 @@
+# What long.yaml and long_tuning.yaml share. Of the settings tried on held-out images, these raised
+# the baseline soonest.
+settings:
+  backbone: {depth: 6, pool: cls, position: lape}
+  views: {size: 24, global_scale: [0.35, 1], jitter: 0.5, grey: 0.1}
+  optimizer: {betas: [0.9, 0.98], weight_decay: 0.1, clip: 1}
+  train: {compile: true, checkpoint_every: 1000, log_every: 100}
+  monitor: {every: 0, bank: 500, queries: 100}
+arms:
+  baseline: {mte.enabled: false}
+  pooled: {mte: {enabled: true, cls_tokens: 0}}
+  all: {mte: {enabled: true, cls_tokens: 4}, against: [baseline, pooled]}
