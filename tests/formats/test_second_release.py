@@ -25,11 +25,13 @@ def _in_a_copy(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "v2"))
 
 
-def assert_curves(run, expected):
+def assert_curves(run, expected, drift=1):
+    """`drift` widens the tolerance for the steps after the first."""
     lines = Path(run, "metrics.jsonl").read_text().splitlines()
     for figure, tolerance in (("loss", 1e-4), ("grad_norm", 1e-3)):
         curve = [json.loads(line)[figure] for line in lines]
-        assert curve == pytest.approx(expected[figure], rel=tolerance)
+        assert curve[0] == pytest.approx(expected[figure][0], rel=tolerance)
+        assert curve == pytest.approx(expected[figure], rel=drift * tolerance)
     if (stored := RELEASE / run / "metrics.jsonl").exists():
         assert lines[:2] == stored.read_text().splitlines()  # so they were not done again
 
@@ -142,6 +144,8 @@ def test_an_unfinished_study_ends_as_it_would_have():
     summary = mte.study(*STUDY, out="study")
     assert [row["scores"]["knn"]["mean"] for row in summary["rows"]] == EXPECTED["study"]["knn"]
     assert not Path("study/runs/plain.seed0").exists()
-    for arm in ("mte", "pooled"):
-        assert_curves(f"study/runs/{arm}.seed0", EXPECTED["study"][arm])
+    assert_curves("study/runs/mte.seed0", EXPECTED["study"]["mte"])
+    # This run starts anew, and its updates magnify rounding: with other vector instructions, the
+    # release's own last loss moves by 4e-4 of itself.
+    assert_curves("study/runs/pooled.seed0", EXPECTED["study"]["pooled"], drift=10)
     assert mte.study(*STUDY, out="study") == summary
