@@ -1,6 +1,6 @@
 # What long.yaml and long_tuning.yaml share. The settings come from single runs of MoCo v3 without
-# MTE, of about five minutes each and scored on held-out images. In that time a wider network,
-# patches of 16 pixels and stronger colour changes all scored lower.
+# MTE, of about five minutes each and scored on held-out images. In that time a width of 128,
+# with patches of 8 or 16 pixels, scored lower, and so did stronger colour changes.
 settings:
   backbone: {depth: 6, pool: cls, position: lape}
   views: {size: 24, global_scale: [0.35, 1], jitter: 0.5, grey: 0.1}
