@@ -60,6 +60,20 @@ def test_layers_start_from_the_model_and_move_by_the_layer_decay(make_encoder, c
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("width", "keys", "rate"),
+    [(64, [], 3e-4), (384, [], 5e-5), (768, [], 5e-5), (64, ["optimizer.lr=1e-5"], 1e-5)],
+)
+def test_with_few_labels_a_narrow_transformer_gets_a_higher_rate(
+    make_encoder, colours, tmp_path, width, keys, rate
+):
+    make_encoder(dim=width, depth=1).save(tmp_path / "start")
+    mte.evaluate("finetune", tmp_path / "start", [*BRIEF, *keys], **colours, out=tmp_path / "tuned")
+    config = read_yaml(tmp_path / "tuned" / "config.yaml")
+    assert config["optimizer"]["lr"] == pytest.approx(rate)
+
+
+@pytest.mark.slow
 def test_a_new_resolution_starts_from_the_corrected_table(model, colours, tmp_path):
     keys = ["train.steps=1", "optimizer.lr=0", "optimizer.final_lr=0", "preset=published"]
     name, table = f"{model}#variance=measured", "position.learned.table"
