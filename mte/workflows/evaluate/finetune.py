@@ -45,6 +45,7 @@ _SMALL_SIDE, _FEW_IMAGES, _FEWEST_STEPS = 64, 5000, 200
 _UNDERFITTED, _IMAGES_TO_CHECK = 80, 500  # per cent of the training images, and how many to try
 _FEWEST_STEPS_PER_EPOCH = 8
 _TUNED_WIDTH = 384  # of DINOv2-S, on which the rate of `few` was chosen
+_MOST_RATE_FACTOR = 6  # the most that was tried
 _PIXELS_PER_PASS = 64 * 224**2
 
 # Recipe keys that the command line itself settles, and what to use instead.
@@ -140,7 +141,7 @@ def _recipe(
     if preset in ("few", "convolutional") and epochs * images < _FEWEST_STEPS * batch:
         derived["train"]["steps"] = _FEWEST_STEPS
     if preset == "few":  # a step of Adam moves a layer's output in proportion to its width
-        narrower = max(1, _TUNED_WIDTH / encoder.backbone.dim)
+        narrower = min(max(1, _TUNED_WIDTH / encoder.backbone.dim), _MOST_RATE_FACTOR)
         derived["optimizer"] = {"lr": shipped.optimizer.lr * narrower}
     if encoder.name.startswith(RANDOM):
         # Layer decay protects what was learnt, and here would only handicap the baseline.

@@ -62,7 +62,7 @@ def test_layers_start_from_the_model_and_move_by_the_layer_decay(make_encoder, c
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("width", "keys", "rate"),
-    [(64, [], 3e-4), (384, [], 5e-5), (768, [], 5e-5), (64, ["optimizer.lr=1e-5"], 1e-5)],
+    [(16, [], 3e-4), (192, [], 1e-4), (768, [], 5e-5), (64, ["optimizer.lr=1e-5"], 1e-5)],
 )
 def test_with_few_labels_a_narrow_transformer_gets_a_higher_rate(
     make_encoder, colours, tmp_path, width, keys, rate
