@@ -1,4 +1,4 @@
-"""Draw the scores of `studies/long.yaml` against training time, for the README.
+"""Draw the scores of `studies/long.yaml` against training time.
 
 python scripts/plot_lengths.py studies/results/long
 """

@@ -45,7 +45,7 @@ _SMALL_SIDE, _FEW_IMAGES, _FEWEST_STEPS = 64, 5000, 200
 _UNDERFITTED, _IMAGES_TO_CHECK = 80, 500  # per cent of the training images, and how many to try
 _FEWEST_STEPS_PER_EPOCH = 8
 _TUNED_WIDTH = 384  # of DINOv2-S, on which the rate of `few` was chosen
-_MOST_RATE_FACTOR = 6  # the most that was tried
+_MOST_RATE_FACTOR = 6  # at width 64, the narrowest that was scored
 _PIXELS_PER_PASS = 64 * 224**2
 
 # Recipe keys that the command line itself settles, and what to use instead.
