@@ -26,13 +26,19 @@ _MOST_PASSES = 4  # each takes minutes. A BatchNorm that thaws needs one more, a
 # Drop-path and dropout then draw from the generator that they use uncompiled.
 _INDUCTOR_OPTIONS = {"fallback_random": True}
 _REPLAY_OPTIONS = {"triton.cudagraphs": True, "triton.cudagraph_or_error": True}
+# With vectors of 512 bits, g++ 12 drops stores from the kernels that transpose 16-bit numbers.
+_NARROW_VECTORS = {"cpp.simdlen": 256}
 
 
 class Compiler:
     """One run's compiled regions. What cannot be compiled runs plainly, and one line says so."""
 
-    def __init__(self, backend: str | Function, whole: bool, cuda_graphs: bool) -> None:
+    def __init__(
+        self, backend: str | Function, whole: bool, cuda_graphs: bool, sixteen_bits: bool
+    ) -> None:
         self.backend, self.cuda_graphs = backend, cuda_graphs
+        narrow = sixteen_bits and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        self._options = _INDUCTOR_OPTIONS | (_NARROW_VECTORS if narrow else {})
         self.whole = whole  # the pass is one region. Otherwise each block is one
         self.works = True  # until the backend fails
         self.failures: list[str] = []
@@ -55,7 +61,7 @@ class Compiler:
         if not self.works or function in self._plain:
             return instead()
         if function not in self._regions:
-            options: Any = _INDUCTOR_OPTIONS | (_REPLAY_OPTIONS if replays else {})
+            options: Any = self._options | (_REPLAY_OPTIONS if replays else {})
             self._regions[function] = torch.compile(
                 function,
                 backend=self.backend,
@@ -142,9 +148,14 @@ def compiling(compiler: Compiler | None) -> Iterator[None]:
 
 @contextmanager
 def compiled(
-    backend: str | Function = "inductor", whole: bool = True, cuda_graphs: bool = False
+    backend: str | Function = "inductor",
+    whole: bool = True,
+    cuda_graphs: bool = False,
+    sixteen_bits: bool = True,
 ) -> Iterator[Compiler]:
-    with closing(Compiler(backend, whole, cuda_graphs)) as compiler, compiling(compiler):
+    """`sixteen_bits` says that the regions may compute in bf16 or fp16."""
+    compiler = Compiler(backend, whole, cuda_graphs, sixteen_bits)
+    with closing(compiler), compiling(compiler):
         yield compiler
 
 

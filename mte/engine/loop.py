@@ -105,8 +105,11 @@ def train(
         at_start = _observe(due, 0, strategy, display)
         compiler = None
         if compiles(train, processes, total_steps):
-            # ZeRO's hooks must run between the blocks.
-            compiling_run = compiled(whole=not processes.deepspeed, cuda_graphs=train.cuda_graphs)
+            compiling_run = compiled(
+                whole=not processes.deepspeed,  # ZeRO's hooks must run between the blocks
+                cuda_graphs=train.cuda_graphs,
+                sixteen_bits=precision != "fp32",
+            )
             compiler = stack.enter_context(compiling_run)
             if processes.count > 1:
                 compiler.agree(processes.device)

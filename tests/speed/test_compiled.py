@@ -1,4 +1,4 @@
-"""The compiled step against the plain one. Only the last test generates code, which is slow."""
+"""The compiled step against the plain one. Few tests generate code, since that is slow."""
 
 import logging
 import signal
@@ -241,6 +241,22 @@ def test_several_processes_all_compile_or_none(elsewhere, monkeypatch):
         with nullcontext() if elsewhere else pytest.raises(UserError, match="compile=false"):
             assert later(torch.ones(1)) == 2
     assert compiler.failures == elsewhere
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_generated_code_transposes_16_bit_numbers_rightly(dtype):
+    @region
+    def gradients_of_a_heads_layer(upstream, hidden):
+        rows = torch.ops.aten.gelu_backward(upstream.mT, hidden.mT).contiguous()
+        return rows, rows.sum(0)
+
+    inputs = torch.randn(2, 128, 256, generator=torch.Generator().manual_seed(0)).to(dtype)
+    with compiled() as compiler:
+        rows, _ = gradients_of_a_heads_layer(*inputs)
+    if not compiler.works:
+        pytest.skip(compiler.failures[0])
+    torch.testing.assert_close(rows, gradients_of_a_heads_layer(*inputs)[0], atol=0.01, rtol=0.01)
 
 
 @pytest.mark.slow
