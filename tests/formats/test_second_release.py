@@ -59,7 +59,9 @@ def test_a_classifier_gives_the_same_answers_and_still_knows_its_backbone():
 
 
 @pytest.mark.parametrize("name", slow_except(RUNS, "distill"))
-def test_an_unfinished_run_ends_as_it_would_have(name):
+def test_an_unfinished_run_ends_as_it_would_have(name, monkeypatch):
+    # `distill` takes the fastest precision, and its curve is from a processor without bf16.
+    monkeypatch.setattr("mte.engine.precision._processor_has_bf16", lambda: False)
     for _ in range(2):  # the second time, the folder has today's format
         assert mte.pretrain(*RUNS[name], out=f"runs/{name}")["finished"]
     assert_curves(f"runs/{name}", EXPECTED[name])
@@ -115,7 +117,6 @@ def test_a_finished_run_keeps_its_backbone_and_opens_without_its_images():
     assert mte.pretrain(*FINISHED, out="finished")["steps"] == 4
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 def test_the_command_opens_a_finished_run_without_its_images(capsys):
     Path("labelled.csv").unlink()

@@ -36,7 +36,14 @@ def images(pictures, tmp_path):
     return shutil.copytree(pictures, tmp_path / "images")
 
 
-def test_a_hang_up_saves(quick, tmp_path):
+@pytest.fixture
+def without_nohup():
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
+def test_a_hang_up_saves(quick, tmp_path, without_nohup):
     hang_up = after_step(2, lambda: signal.raise_signal(signal.SIGHUP))
     assert not mte.pretrain("tiny/dino", [*quick, *LONG], out=tmp_path, callback=hang_up)[
         "finished"
@@ -45,7 +52,7 @@ def test_a_hang_up_saves(quick, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_closed_pipe_saves(quick, pictures, tmp_path):
+def test_a_closed_pipe_saves(quick, pictures, tmp_path, without_nohup):
     keys = [*quick, "train.steps=100000", f"data.val={pictures}", "monitor.every=2"]
     command = [sys.executable, "-m", "mte", "pretrain", "tiny/dino", *keys, "--out", tmp_path]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
