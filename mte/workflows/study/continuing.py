@@ -1,6 +1,6 @@
 """Gives a study's cells the settings that its folder has stored."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,14 +12,14 @@ from mte.workflows.study.file import Cell
 from mte.workflows.study.folder import Result, StudyFolder
 
 
-def continued(cells: list[Cell], seeds: Sequence[int], folder: StudyFolder) -> list[Cell]:
+def continued(cells: list[Cell], folder: StudyFolder) -> list[Cell]:
     """A cell without a result follows those that have begun, so that its runs compare with them."""
     results = folder.results()
     finished = [_of_result(cell, results, folder) for cell in cells]
     begun = [
         (cell, stored)
         for cell, own in zip(cells, finished, strict=True)
-        if (stored := own or _of_run(cell, seeds, folder)) is not None
+        if (stored := own or _of_run(cell, folder)) is not None
     ]
     if begun:
         say_what_is_kept(replace(begun[0][1], folder=folder.path), lambda: begun[0][0].recipe)
@@ -38,8 +38,8 @@ def _of_result(cell: Cell, results: Mapping[str, Result], folder: StudyFolder) -
     return Stored(folder.file, settings, Beginning(**result.get("begun", {})))
 
 
-def _of_run(cell: Cell, seeds: Sequence[int], folder: StudyFolder) -> Stored | None:
-    runs = (stored_in_run(folder.run(cell.run_name(seed))) for seed in seeds)
+def _of_run(cell: Cell, folder: StudyFolder) -> Stored | None:
+    runs = (stored_in_run(folder.run(cell.run_name(seed))) for seed in cell.seeds)
     return None if cell.time_of else next(filter(None, runs), None)  # its length is worked out
 
 

@@ -29,6 +29,7 @@ _MAY_BE_BLANK = ("title", "settings", "groups", "arms", "grid")
 _SHARED_KEYS = ("data.train", "data.val", "data.image_column", "data.label_column")
 
 Score = Literal["knn", "linear", "classifier", "finetune", "fused"]
+_Seeds = Annotated[tuple[NonNegativeInt, ...], CommaSeparated, Field(min_length=1)]
 
 
 class _GroupKeys(Config):
@@ -36,6 +37,7 @@ class _GroupKeys(Config):
 
     only: Annotated[tuple[str, ...], CommaSeparated] = ()
     grid: Layer = Field(default_factory=dict)
+    seeds: _Seeds | None = None  # None: the study's
 
     @classmethod
     def of(cls, group: Layer | None) -> Self:
@@ -52,7 +54,7 @@ class StudyConfig(Config):
     arms: dict[str, Layer | None] = Field(min_length=1)
     only: Annotated[tuple[str, ...], CommaSeparated] = ()  # the arms to run; empty: all
     grid: Layer = Field(default_factory=dict)  # recipe keys, each with a list of values
-    seeds: Annotated[tuple[NonNegativeInt, ...], CommaSeparated, Field(min_length=1)] = (0, 1, 2)
+    seeds: _Seeds = (0, 1, 2)
 
     held_out: Annotated[float, Field(gt=0, lt=1)] | None = None  # score on this share of data.train
     classes: Annotated[int, Field(ge=2)] | None = None  # use only so many
@@ -83,6 +85,9 @@ class StudyConfig(Config):
             for name, group in (self.groups or {"": None}).items()
         }
 
+    def seeds_of(self, group: str) -> tuple[int, ...]:
+        return _GroupKeys.of(self.groups.get(group)).seeds or self.seeds
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         mentioned = list(self.only)
@@ -108,7 +113,7 @@ class StudyConfig(Config):
                 )
         if self.finetune and "finetune" not in self.scores:
             raise ValueError("`finetune` has keys, and is not among the `scores`. Add it there.")
-        if len(set(self.seeds)) < len(self.seeds):
+        if any(len(set(own)) < len(own) for own in (self.seeds, *map(self.seeds_of, self.groups))):
             raise ValueError("A seed is listed twice, which would count one run as two. Drop it.")
         for key, values in chain(*(grid.items() for grid in self.grids_by_group().values())):
             if (
@@ -135,6 +140,7 @@ class Cell:
     group: str
     point: dict[str, Any]
     arm: str
+    seeds: tuple[int, ...]
     load: Callable[[Stored | None], Recipe]
     against: tuple[str, ...]
     time_of: str | None
@@ -153,6 +159,12 @@ class Cell:
         if len(name.encode()) <= _LONGEST_NAME:
             return name
         return f"{name.encode()[:200].decode(errors='ignore')}.{derive_seed(0, name):x}.seed{seed}"
+
+
+def every_run(cells: list[Cell]) -> list[tuple[Cell, int]]:
+    """Seed by seed, so that whatever has finished is already paired."""
+    seeds = dict.fromkeys(seed for cell in cells for seed in cell.seeds)
+    return [(cell, seed) for seed in seeds for cell in cells if seed in cell.seeds]
 
 
 class _Arguments(Recipe):
@@ -177,6 +189,9 @@ def read_study(
             f"{path} is not a study: it lists no `arms`. See docs/reference/studies.md."
         )
     config = parse_config(StudyConfig, merge(values, own), "study")
+    if "seeds" in own:  # the command outranks the groups, as it does for a recipe's keys
+        groups = {name: (group or {}) | {"seeds": None} for name, group in config.groups.items()}
+        config = config.model_copy(update={"groups": groups})
     _check_size(config)
     _check_keys(config, given)
     return config, list(_cells(config, given, path.parent))
@@ -213,7 +228,8 @@ def _cells(config: StudyConfig, given: Layer, folder: Path) -> Iterator[Cell]:
         named = [name for name in keys.against or () if name in arms]
         against = tuple(name for name in named or arms[:1] if name != arm)
         load = partial(_recipe, config.recipe, layers, given, folder)
-        yield Cell(group, point, arm, load, against, keys.time_of, keys.untrained)
+        seeds = config.seeds_of(group)
+        yield Cell(group, point, arm, seeds, load, against, keys.time_of, keys.untrained)
 
 
 @contextmanager
@@ -242,8 +258,10 @@ def _recipe(
 
 def _check_size(config: StudyConfig) -> None:
     points = {name: prod(map(len, grid.values())) for name, grid in config.grids_by_group().items()}
-    count = sum(points[name] * len(arms) for name, arms in config.arms_by_group().items())
-    count *= len(config.seeds)
+    count = sum(
+        points[name] * len(arms) * len(config.seeds_of(name))
+        for name, arms in config.arms_by_group().items()
+    )
     if count > _MOST_RUNS:
         raise UserError(f"The study has {count:,} runs, and may have {_MOST_RUNS:,}. Divide it.")
 

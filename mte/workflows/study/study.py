@@ -17,7 +17,7 @@ from mte.engine.run.folder import FolderInUseError
 from mte.engine.signals import stop_requests
 from mte.workflows.study.continuing import continued
 from mte.workflows.study.data import StudyData
-from mte.workflows.study.file import Cell, StudyConfig, read_study
+from mte.workflows.study.file import Cell, StudyConfig, every_run, read_study
 from mte.workflows.study.folder import StudyFolder
 from mte.workflows.study.runs import StudyRuns, local_models
 from mte.workflows.study.summary import summarise
@@ -46,7 +46,7 @@ def study(
     # A dry run without one plans for a folder that does not exist.
     folder = StudyFolder(Path(uuid4().hex if out is None else out).expanduser())
     folder.check(name := Path(file).stem)
-    cells = continued(cells, config.seeds, folder)
+    cells = continued(cells, folder)
     config = _tuned_fairly(config, folder)
     recipes = [cell.recipe for cell in cells]  # a mistake in any is refused before data is read
     start_processes(recipes[0].train.device)
@@ -56,7 +56,7 @@ def study(
         return _heading(name, runs) | {"rows": plan}
 
     def publish() -> dict[str, Any]:
-        summary = _heading(name, runs) | {"rows": summarise(config, cells, runs.results)}
+        summary = _heading(name, runs) | {"rows": summarise(cells, runs.results)}
         on_main(lambda: folder.write(summary, runs.results))
         on_main(lambda: folder.write_table(summary))
         return summary
@@ -69,7 +69,7 @@ def study(
         on_main(lambda: folder.write_plot(summary))
     if failed:
         raise UserError(
-            f"{len(failed)} of {len(cells) * len(config.seeds)} runs failed; "
+            f"{len(failed)} of {len(every_run(cells))} runs failed; "
             f"{folder.path / 'table.md'} has the rest. The same command tries them again. "
             f"The first was {failed[0]}"
         )
@@ -95,7 +95,7 @@ def _with_inputs(config: StudyConfig, cells: list[Cell], folder: StudyFolder) ->
         return StudyRuns(config, cells, folder, StudyData.open(config, cells), local_models(cells))
     except UserError as error:
         results = folder.results()
-        wanted = (results.get(cell.run_name(seed), {}) for cell in cells for seed in config.seeds)
+        wanted = (results.get(cell.run_name(seed), {}) for cell, seed in every_run(cells))
         if any(result.get("scoring") != config.scoring() for result in wanted):
             raise
         logger.info(f"{error}\nThe study has finished, so these are the results that it stored.")
@@ -107,8 +107,7 @@ def _complete_all(
 ) -> list[str]:
     """Returns why each run that failed did."""
     failed = []
-    # Seed by seed, so that whatever has finished is already paired.
-    order = [(cell, seed) for seed in runs.config.seeds for cell in runs.cells]
+    order = every_run(runs.cells)
     waiting, elsewhere = deque(enumerate(order, 1)), set()
     while waiting and not stop_requested():
         number, (cell, seed) = turn = waiting.popleft()
@@ -141,7 +140,7 @@ def _complete_all(
 
 
 def _plan(runs: StudyRuns, cell: Cell) -> dict[str, Any]:
-    seeds = runs.config.seeds
+    seeds = cell.seeds
     left = [seed for seed in seeds if not runs.recall(cell, seed)]
     try:
         steps = runs.check(cell, left) if left else runs.results[cell.run_name(seeds[0])]["steps"]
@@ -165,8 +164,8 @@ def _heading(name: str, runs: StudyRuns) -> dict[str, Any]:
     return {
         "name": name,
         "title": config.title or name,
-        "finished": len(runs.results) == len(runs.cells) * len(config.seeds),
-        "seeds": list(config.seeds),
+        "finished": len(runs.results) == len(every_run(runs.cells)),
+        "seeds": list(dict.fromkeys(seed for _, seed in every_run(runs.cells))),
         "scores": list(dict.fromkeys(config.scores)),
         **images,
         "hardware": sorted({str(result.get("hardware")) for result in runs.results.values()}),

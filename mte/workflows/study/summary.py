@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from mte.evaluation.scores import comparison, margin, widening
 from mte.evaluation.splits import MORE_IMAGES, NEW_GROUPS
 from mte.evaluation.verdicts import concluded
-from mte.workflows.study.file import Cell, StudyConfig
+from mte.workflows.study.file import Cell
 
 Result = Mapping[str, Any]
 
@@ -74,13 +74,11 @@ def _by_unit(run: Result, name: str) -> tuple[NDArray[Any], NDArray[Any]]:
     return 100.0 * hits, np.ones(len(hits))
 
 
-def summarise(
-    config: StudyConfig, cells: Sequence[Cell], results: Mapping[str, Result]
-) -> list[dict[str, Any]]:
+def summarise(cells: Sequence[Cell], results: Mapping[str, Result]) -> list[dict[str, Any]]:
     """A row for each cell. `results` holds the finished runs by name."""
 
     def runs(cell: Cell, arm: str) -> dict[int, Result]:
-        names = {seed: cell.run_name(seed, arm) for seed in config.seeds}
+        names = {seed: cell.run_name(seed, arm) for seed in cell.seeds}
         return {seed: results[name] for seed, name in names.items() if name in results}
 
     rows = []

@@ -23,8 +23,8 @@ def test_some_results_are_committed():
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 def test_a_committed_result_has_the_settings_that_its_study_gives_today(folder):
-    config, cells = read_study(STUDIES / f"{folder.name}.yaml", [])
-    recipes = {cell.run_name(seed): cell.recipe for cell in cells for seed in config.seeds}
+    _, cells = read_study(STUDIES / f"{folder.name}.yaml", [])
+    recipes = {cell.run_name(seed): cell.recipe for cell in cells for seed in cell.seeds}
     results = StudyFolder(folder).results()
     assert results
     for name, result in results.items():

@@ -72,6 +72,14 @@ def test_the_documented_study_scores_as_mte_eval_does_and_names_no_path(tmp_path
 
 
 @pytest.mark.slow
+def test_a_group_with_fewer_seeds_leaves_the_study_finished(study, tmp_path):
+    summary = study(TWO_ARMS + "only: [plain]\ngroups: {short: , long: {seeds: [1]}}")
+    assert summary["finished"]
+    assert [row["seeds"] for row in summary["rows"]] == [[0, 1], [1]]
+    assert len(results(tmp_path / "out")) == 3
+
+
+@pytest.mark.slow
 def test_results_alone_continue_a_study_and_other_settings_are_refused(study, tmp_path):
     out = tmp_path / "out"
     study(TWO_ARMS, {"study.seeds": [0]})

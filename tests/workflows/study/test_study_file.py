@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 from mte import UserError
-from mte.workflows.study.file import read_study
+from mte.workflows.study.file import every_run, read_study
 from mte.workflows.study.summary import paired
 
 SHIPPED = sorted((Path(__file__).parents[3] / "studies").glob("[!_]*.yaml"))
@@ -61,6 +61,17 @@ def test_a_group_runs_only_its_own_arms_and_compares_among_them(tmp_path):
     assert runs("study.only=a") == ["g.a"]
 
 
+def test_a_group_may_list_its_own_seeds_and_the_command_outranks_it(tmp_path):
+    text = PLAIN + "seeds: [2, 0]\ngroups: {g: , h: {seeds: [7, 2]}}"
+
+    def runs(*arguments):
+        _, cells = read(tmp_path, text, "study.only=a", *arguments)
+        return [cell.run_name(seed) for cell, seed in every_run(cells)]
+
+    assert runs() == ["g.a.seed2", "h.a.seed2", "g.a.seed0", "h.a.seed7"]
+    assert runs("study.seeds=5") == ["g.a.seed5", "h.a.seed5"]
+
+
 def test_a_group_may_list_its_own_values_for_the_grid(tmp_path):
     text = """
 grid: {optimizer.lr: [1, 2], optimizer.eps: [5]}
@@ -103,6 +114,8 @@ groups: {g: {grid: }, h: {grid: {optimizer: {lr: [3]}, teacher.momentum: [0.1, 0
         ("groups: {g: {grid: {seed: [1]}}}", "", "study.seeds"),
         ("groups: {g: {grid: {data.train: [x]}}}", "", "same images"),
         (f"groups: {{g: , h: {{grid: {{train.steps: {list(range(1, 200))}}}}}}}", "", "1,200 runs"),
+        ("groups: {g: {seeds: [1, 1]}}", "", "listed twice"),
+        ("groups: {g: {seeds: []}}", "", "seeds"),
         ("base: s.yaml", "", "its own base"),
         ("format_version: 2", "", "newer version"),
     ],
@@ -123,7 +136,7 @@ def test_a_shipped_study_has_distinct_arms_names_no_data_and_tunes_on_held_out_i
         assert path.with_stem(path.stem.removesuffix("_tuning")) in SHIPPED
         assert config.held_out
     if config.held_out:  # it informs choices, so it shares no seed with a study that judges them
-        assert set(config.seeds).isdisjoint(FINAL_SEEDS)
+        assert {seed for _, seed in every_run(cells)}.isdisjoint(FINAL_SEEDS)
     else:
         assert not any(cell.point for cell in cells)
         assert config.seeds == FINAL_SEEDS

@@ -33,7 +33,7 @@ def test_a_gain_on_every_seed_must_outweigh_the_choice_of_images(groups, lost, v
                 "group_sizes": groups and dict.fromkeys(names, 240 // groups),
                 **{"n_test": 240, "steps": 1, "seconds": 1},
             }
-    found = summarise(config, cells, results)
+    found = summarise(cells, results)
     assert found[1]["against"]["a"]["knn"]["verdict"] == verdict
     heading = {"title": "", "scores": ["knn"], "finished": True, "hardware": [], "held_out": False}
     means, differences = study_tables(heading | {"rows": found, "n_train": 1, "n_test": 240})
