@@ -18,7 +18,7 @@ OBJECTIVES = {"mocov3": "MoCo v3", "dino": "DINO"}
 SCORES = {"knn": "k-NN", "linear": "Linear probe", "finetune": "Fine-tuned on 1% of the labels"}
 ARMS = {"baseline": "No MTE", "pooled": "Pooled tokens alone", "all": "All of MTE"}
 # The baseline's steps in a minute on an idle core. The runs' own times include other work.
-STEPS_A_MINUTE = {"mocov3": 1093 * 60 / 128}
+STEPS_A_MINUTE = {"mocov3": 1093 * 60 / 128, "dino": 1069 * 60 / 128}
 NUDGES = {"baseline": 1, "pooled": 0.975, "all": 1.025}  # so that the bars do not hide each other
 ARM_COLOURS = {"baseline": COLOURS[-1], "pooled": COLOURS[0], "all": COLOURS[1]}
 
