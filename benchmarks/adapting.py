@@ -50,6 +50,7 @@ class Row:
 
 ALL, TUNED = ("knn", "linear", "finetune"), ("finetune",)
 CUT = {"train.steps": 100, "optimizer.frozen_blocks": 8, "train.precision": "bf16"}
+CUT |= {"mte.enabled": True}
 SIMCLR = {"backbone.weights": RESNET, "optimizer.frozen_blocks": 0, "optimizer.lr": 1e-3}
 SIMCLR |= {"train.steps": 130}  # two views a step, in the time that distillation takes
 ROWS = {

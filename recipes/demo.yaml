@@ -4,6 +4,7 @@ data:
   val: builtin:fashion-mnist#test
 objective: {name: simclr, hidden_dim: 128, output_dim: 64, layers: 2, temperature: 0.2}
 backbone: {stem: conv, patch_size: 4, dim: 48, depth: 1, heads: 3, mlp_ratio: 2, pool: mean}
+mte: {cls_tokens: 0} # in runs this short, the pooled tokens alone do best for their time
 # The garments are centred and face one way, so brightness and contrast teach more than geometry.
 views:
   preset: grey

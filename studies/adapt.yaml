@@ -2,7 +2,7 @@
 title: DINOv2-S adapted to Fashion-MNIST at 56 pixels
 recipe: adapt
 settings:
-  mte: {cls_start_std: 0.02} # the narrow start, with which the stored results were measured
+  mte: {enabled: true, cls_start_std: 0.02} # the narrow start, which the stored results had
   # The garments are centred and face one way, so the views differ mostly in brightness and contrast.
   views:
     preset: grey

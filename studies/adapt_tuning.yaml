@@ -4,7 +4,7 @@ recipe: adapt
 held_out: 0.2
 seeds: [10] # none of the final runs'
 settings:
-  mte: {cls_start_std: 0.02} # the narrow start, with which the stored results were measured
+  mte: {enabled: true, cls_start_std: 0.02} # the narrow start, which the stored results had
   views: {preset: grey, size: 56, global_scale: [0.6, 1.0], blur: 0}
   optimizer: {lr: 3e-4, frozen_blocks: 8}
   teacher.momentum: 0.97 # so short a run needs a teacher that keeps up

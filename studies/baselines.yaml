@@ -1,6 +1,7 @@
 # mte study studies/baselines.yaml data.train=CIFAR_TRAIN data.val=CIFAR_TEST --out DIR
 title: LeJEPA and VICReg with and without MTE at equal CPU time, CIFAR-10
 settings:
+  mte.cls_tokens: 4
   train: {steps: 800}
   monitor: {every: 0, bank: 500, queries: 100}
 scores: [knn]

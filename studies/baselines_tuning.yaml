@@ -1,6 +1,7 @@
 # mte study studies/baselines_tuning.yaml data.train=CIFAR_TRAIN --out DIR
 title: LeJEPA and VICReg tuned alike with and without MTE, on held-out CIFAR-10 training images
 settings:
+  mte.cls_tokens: 4
   train: {steps: 400}
   monitor: {every: 0, bank: 500, queries: 100}
 held_out: 0.1

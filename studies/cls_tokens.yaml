@@ -5,7 +5,8 @@ held_out: 0.2
 seeds: [10, 11, 12]
 settings:
   backbone: {depth: 6, pool: cls}
-  mte: {pooled_tokens: 0, cls_start_std: 0.02} # what the arms change: narrow CLS tokens alone
+  # What the arms change: narrow CLS tokens alone.
+  mte: {cls_tokens: 4, pooled_tokens: 0, cls_start_std: 0.02}
   train: {steps: 1200}
   monitor: {every: 0, bank: 5000, queries: 1000}
 arms:

@@ -1,6 +1,7 @@
 # mte study studies/deep.yaml data.train=CIFAR_TRAIN data.val=CIFAR_TEST --out DIR
 title: MTE on and off in six blocks with the class token, CIFAR-10
 settings:
+  mte.cls_tokens: 4
   backbone: {depth: 6, pool: cls}
   train: {steps: 1200}
   monitor: {every: 0, bank: 5000, queries: 1000}

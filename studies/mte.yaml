@@ -1,7 +1,8 @@
 # mte study studies/mte.yaml data.train=CIFAR_TRAIN data.val=CIFAR_TEST --out DIR
 title: MTE on and off, CIFAR-10
 settings:
-  mte: {cls_start_std: 0.02} # the narrow start, with which the stored results were measured
+  # All of MTE, with the narrow start that the stored results had.
+  mte: {cls_tokens: 4, cls_start_std: 0.02}
   train: {steps: 3000, checkpoint_every: 250}
   monitor: {every: 0, bank: 5000, queries: 1000}
 scores: [knn, linear]

@@ -2,7 +2,7 @@
 title: Position schemes under supervised training, CIFAR-10
 recipe: cifar10/supervised
 settings:
-  mte.enabled: false
+  mte: {enabled: false, cls_tokens: 4} # all of MTE, where position_dino.yaml turns it on
   # A convolutional stem leaks position, and the layer-wise schemes need several blocks.
   # Each scheme pools as in its paper: by the class token, unless it needs the mean.
   backbone: {stem: linear, patch_size: 4, depth: 3, pool: null}

@@ -100,11 +100,12 @@ def mte_overhead(objective: str, local_views: int, batch: int, bench: Bench) -> 
 
 
 def mte_overhead_cifar10(bench: Bench) -> Details:
-    """The figure is that of the dearest recipe."""
+    """Of all of MTE. The figure is that of the dearest recipe."""
     with_mte = [name for name, kind in OBJECTIVES.items() if issubclass(kind, Objective)]
     names = [name for name in with_mte if f"cifar10/{name}" in shipped_recipes()]
+    keys = {True: {"mte.enabled": True, "mte.cls_tokens": 4}, False: {"mte.enabled": False}}
     recipes = {
-        f"{name} {enabled}": bench.on_cifar10(f"cifar10/{name}", {"mte.enabled": enabled})
+        f"{name} {enabled}": bench.on_cifar10(f"cifar10/{name}", keys[enabled])
         for name in names
         for enabled in (True, False)
     }

@@ -1,6 +1,7 @@
 # LeJEPA, ViT-S/16, 100 epochs (where the paper is open, as in lightly's benchmark)
 objective: {name: lejepa}
 backbone: {drop_path: 0.1}
+mte: {enabled: false} # it harmed LeJEPA in a small ViT: see studies/baselines.yaml
 views:
   size: 224
   global_scale: [0.3, 1.0]

@@ -113,7 +113,7 @@ def test_clipping_and_views(name):
     clipping = optimizer.clip and (optimizer.clip, optimizer.clip_per)
     found = clipping, recipe.backbone.drop_path, views.global_scale[0], views.interpolation
     assert found == OTHER[name]
-    assert recipe.mte.enabled == (name != "mae_vitb")
+    assert recipe.mte.enabled == (name not in ("mae_vitb", "lejepa_vits"))
     assert recipe.data.framing == "centre"
     assert recipe.objective.get("temperature") == (0.2 if name.startswith("mo") else None)
 
