@@ -1,7 +1,6 @@
 """Refuses a recipe that cannot work, and says which of MTE's parts a run really has."""
 
 import logging
-from collections.abc import Collection
 
 from mte.backbones.sizes import show_size
 from mte.backbones.small_resnet import SMALL, is_resnet
@@ -9,22 +8,13 @@ from mte.core.backbone import Backbone
 from mte.core.batch import BatchSplit
 from mte.core.errors import UserError
 from mte.learner.learner import ObjectiveLearner, check_pairing
-from mte.multitoken.config import CLS_KEYS, TEN_KEYS
+from mte.multitoken.config import CLS_KEYS
 from mte.multitoken.readout import MultiTokenReadout
 from mte.objectives import find_objective
+from mte.recipe.idle import idle_keys
 from mte.recipe.loading import Recipe
 
 logger = logging.getLogger(__name__)
-
-_REPLACED_BY_A_TRANSFORM = [
-    *("global_scale", "aspect", "flip", "vertical_flip", "quarter_turn", "randaugment", "jitter"),
-    *("jitter_strength", "grey", "blur", "blur_sigma", "solarize"),
-]
-_READ_BY_OPTIMIZER = {
-    "adamw": {"betas", "eps"},
-    "sgd": {"momentum"},
-    "lars": {"lars_momentum", "lars_trust", "eps"},
-}
 
 
 def describe_mte(learner: ObjectiveLearner) -> str:
@@ -60,32 +50,14 @@ def warn_of_a_single_cell(recipe: Recipe, backbone: Backbone) -> None:
 
 
 def warn_of_idle_overrides(recipe: Recipe) -> None:
-    """Of the keys that the caller gave. A recipe's own may rightly serve its other uses."""
-    objective, given = find_objective(recipe.objective)[0], recipe.typed
-    idle: dict[str, Collection[str]] = {}
-    if not recipe.mte.enabled:
-        idle["MTE is off"] = {key for key in given if key.startswith("mte.")} - {"mte.enabled"}
-    elif not recipe.mte.cls_tokens:
-        keys = [key for key in CLS_KEYS if key != "cls_tokens"]
-        idle["mte.cls_tokens is 0"] = {f"mte.{key}" for key in keys}
-    elif not recipe.mte.ten:
-        idle["TEN is off"] = {f"mte.{key}" for key in TEN_KEYS}
-    if not objective.has_teacher or objective.teacher_is_frozen:
-        idle["This objective has no moving average"] = {
-            "teacher.momentum",
-            "teacher.final_momentum",
-        }
-    name = recipe.optimizer.name
-    unread = set().union(*_READ_BY_OPTIMIZER.values()) - _READ_BY_OPTIMIZER[name]
-    idle[f"The optimiser is {name}"] = {f"optimizer.{key}" for key in unread}
-    if not recipe.views.local_count:
-        idle["There are no local views"] = {"views.local_jitter_strength", "views.local_grey"}
-    if recipe.views.transform is not None:
-        keys = ["global_scale"] if recipe.views.local_count else _REPLACED_BY_A_TRANSFORM
-        idle["views.transform makes the views"] = {f"views.{key}" for key in keys}
-    for reason, candidates in idle.items():
-        if found := sorted(set(candidates) & set(given)):
-            logger.warning(f"{reason}, so these keys have no effect: {', '.join(found)}.")
+    for switch, reason, keys in idle_keys(recipe):
+        # One who sets the switch knows of it, and their file's keys may serve its other uses.
+        given = recipe.typed if switch in recipe.stated else recipe.stated
+        if found := sorted(keys & given):
+            logger.warning(
+                f"{reason}, so these keys have no effect: {', '.join(found)}. "
+                f"Change {switch}, or drop them."
+            )
 
 
 def check_objective(recipe: Recipe) -> None:

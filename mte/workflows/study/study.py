@@ -17,6 +17,7 @@ from mte.engine.run.folder import FolderInUseError
 from mte.engine.signals import stop_requests
 from mte.workflows.study.continuing import continued
 from mte.workflows.study.data import StudyData
+from mte.workflows.study.distinct import check_distinct
 from mte.workflows.study.file import Cell, StudyConfig, every_run, read_study
 from mte.workflows.study.folder import StudyFolder
 from mte.workflows.study.runs import StudyRuns, local_models
@@ -49,6 +50,7 @@ def study(
     cells = continued(cells, folder)
     config = _tuned_fairly(config, folder)
     recipes = [cell.recipe for cell in cells]  # a mistake in any is refused before data is read
+    check_distinct(cells, folder)
     start_processes(recipes[0].train.device)
     runs = _with_inputs(config, cells, folder)
     plan = [_plan(runs, cell) for cell in cells]

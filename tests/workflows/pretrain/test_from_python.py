@@ -317,3 +317,13 @@ def test_the_launchers_sigterm_does_not_cut_the_closing_short(quick, tmp_path, m
 def test_a_given_key_without_effect_is_warned_of(recipe, keys, quick, caplog):
     mte.pretrain(f"tiny/{recipe}", [*quick, *keys], dry_run=True)
     assert f"no effect: {keys[-1].partition('=')[0]}." in caplog.text
+
+
+@pytest.mark.parametrize("knowingly", [False, True])
+def test_a_files_key_that_its_shipped_base_leaves_idle_is_warned_of(
+    knowingly, quick, tmp_path, caplog
+):
+    (tmp_path / "own.yaml").write_text("base: cifar10/byol\nmte: {mask: false}")
+    keys = ["mte.cls_tokens=0"] if knowingly else []
+    mte.pretrain(tmp_path / "own.yaml", [*quick, "train.batch_size=8", *keys], dry_run=True)
+    assert ("no effect: mte.mask. Change mte.cls_tokens" in caplog.text) != knowingly

@@ -4,7 +4,9 @@ import pytest
 from scipy import stats
 
 from mte import UserError
+from mte.workflows.study.distinct import check_distinct
 from mte.workflows.study.file import every_run, read_study
+from mte.workflows.study.folder import StudyFolder
 from mte.workflows.study.summary import paired
 
 SHIPPED = sorted((Path(__file__).parents[3] / "studies").glob("[!_]*.yaml"))
@@ -131,6 +133,7 @@ def test_a_mistake_is_refused_with_its_cause(tmp_path, more, argument, cause):
 def test_a_shipped_study_has_distinct_arms_names_no_data_and_tunes_on_held_out_images(path):
     config, cells = read_study(path, [])
     assert len({(c.recipe.model_dump_json(), c.time_of, c.untrained) for c in cells}) == len(cells)
+    check_distinct(cells, StudyFolder(path / "no_folder"))
     assert all(cell.recipe.data.train is None for cell in cells)
     if path.stem.endswith("_tuning"):
         assert path.with_stem(path.stem.removesuffix("_tuning")) in SHIPPED
