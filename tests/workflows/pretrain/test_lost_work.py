@@ -147,7 +147,7 @@ def test_a_study_hears_a_signal_in_a_runs_last_step_and_keeps_accumulation(
     data, tmp_path, monkeypatch
 ):
     (file := tmp_path / "s.yaml").write_text(
-        "recipe: tiny/mocov3\nseeds: [0]\narms: {a: {}, b: {}}"
+        "recipe: tiny/mocov3\nseeds: [0]\narms: {a: {}, b: {mte.enabled: false}}"
     )
     keys, out = data | {"train.steps": 1}, tmp_path / "out"
     with monkeypatch.context() as patch:
