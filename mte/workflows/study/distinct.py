@@ -1,4 +1,4 @@
-"""Refuses a study that would compare a run with itself, and report that a key does not matter."""
+"""Refuses a study that would compare a run with itself, and so wrongly find no gain."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -11,29 +11,41 @@ from mte.recipe.loading import AUTO
 from mte.workflows.study.file import Cell
 from mte.workflows.study.folder import StudyFolder
 
+_Arms = dict[str, list[Cell]]  # a group's cells by arm, with the points in the same order
+
 
 def check_distinct(cells: list[Cell], folder: StudyFolder) -> None:
-    """Arms may be equal at some points of a grid, and a grid's key may miss some arms."""
+    """What the folder has begun is exempt, so that it can finish."""
     begun = [(row["group"], row["point"], row["arm"]) for row in folder.read().get("rows", [])]
-    groups: dict[str, dict[str, list[Cell]]] = defaultdict(lambda: defaultdict(list))
+    groups: dict[str, _Arms] = defaultdict(lambda: defaultdict(list))
     for cell in cells:
-        groups[cell.group][cell.arm].append(cell)  # every arm has the points in the same order
+        groups[cell.group][cell.arm].append(cell)
     for group, arms in groups.items():
         where = f" in the group '{group}'" if group else ""
         for cell, *_ in arms.values():
-            if (group, cell.point, cell.arm) in begun:
-                continue  # what a folder has begun, it may finish
-            for key in cell.point:
-                if all(key in _unread(each) for arm in arms.values() for each in arm):
-                    raise UserError(f"The grid would repeat its runs{where}. {_why(cell, [key])}")
-            for other in cell.against:
-                if list(map(_effective, arms[cell.arm])) == list(map(_effective, arms[other])):
-                    theirs = _values(arms[other][0])
-                    differing = [key for key, own in _values(cell).items() if own != theirs[key]]
-                    raise UserError(
-                        f"The arms '{other}' and '{cell.arm}' would train the same{where}. "
-                        + _why(cell, differing)
-                    )
+            if (group, cell.point, cell.arm) not in begun:
+                _check_grid(cell, arms, where)
+                _check_arm(cell, arms, where)
+
+
+def _check_grid(cell: Cell, arms: _Arms, where: str) -> None:
+    """A key needs an effect in only one of the arms."""
+    for key in cell.point:
+        if all(key in _unread(each) for arm in arms.values() for each in arm):
+            raise UserError(f"The grid would repeat its runs{where}. {_why(cell, [key])}")
+
+
+def _check_arm(cell: Cell, arms: _Arms, where: str) -> None:
+    """Two arms need to differ at only one point of the grid."""
+    own = list(map(_effective, arms[cell.arm]))
+    for other in cell.against:
+        if own == list(map(_effective, arms[other])):
+            theirs = _values(arms[other][0])
+            differing = [key for key, value in _values(cell).items() if value != theirs[key]]
+            raise UserError(
+                f"The arms '{other}' and '{cell.arm}' would train the same{where}. "
+                + _why(cell, differing)
+            )
 
 
 def _values(cell: Cell) -> dict[str, Any]:
